@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from benchmarks.models import Stack
 from benchmarks.setting import Setting
-from mhc_compile import mixers
 from mhc_compile.definition import EPS, Rule, sinkhorn
+from mhc_compile.model import mixers
 
 N = Rule().streams
 Mixer = tuple[Tensor, ...]  # weight, bias and scale

@@ -10,9 +10,9 @@ from mhc_compile.checkpoint.saving import save
 from mhc_compile.distributed.initialization import initialize
 from mhc_compile.distributed.stages import Stage
 from mhc_compile.errors import MHCError, MHCWarning
-from mhc_compile.mixers import named_parameters
+from mhc_compile.model.mixers import named_parameters
 from mhc_compile.preparation import prepare
-from mhc_compile.runtime.attach import remove
+from mhc_compile.removal import remove
 
 if TYPE_CHECKING:
     from mhc_compile.diagnosis import Diagnosis, diagnose

@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch import fx
 
-from mhc_compile import decisions, kernels, mixers, ops
+from mhc_compile import decisions, kernels, ops
 from mhc_compile.compat import dynamo, inductor, tensors
 from mhc_compile.distributed import ranks, shards
 from mhc_compile.distributed.reduction import Reduction
 from mhc_compile.errors import MHCError
+from mhc_compile.model import mixers
 from mhc_compile.options import Options
 from mhc_compile.passes import detect, facts, fuse, nodes, outline, pipeline, regions
 from mhc_compile.passes.layout import Arrival, Layout, Spec

@@ -11,12 +11,12 @@ from torch import fx, nn
 
 from mhc_compile import kernels, records
 from mhc_compile.compat import dynamo, modules, tensors
+from mhc_compile.model.plan import OUTSIDE, trunk_kinds
 from mhc_compile.passes import nodes
 from mhc_compile.passes.detect import Detection
 from mhc_compile.passes.layout import Connection
 from mhc_compile.passes.outline import Link, Path
 from mhc_compile.passes.recompute import Block
-from mhc_compile.plan import OUTSIDE, trunk_kinds
 from mhc_compile.records import Decisions, Site, Skipped
 from mhc_compile.runtime.binding import Binding
 from mhc_compile.runtime.scene import Scene

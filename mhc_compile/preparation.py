@@ -6,12 +6,11 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from mhc_compile import optimizers
 from mhc_compile.compat import frames, modules
 from mhc_compile.errors import MHCError
+from mhc_compile.model import attach, optimizers
+from mhc_compile.model.plan import PLAN_KEY, Plan, plan_of
 from mhc_compile.options import Options, Tuning
-from mhc_compile.plan import PLAN_KEY, Plan, plan_of
-from mhc_compile.runtime import attach
 from mhc_compile.runtime.session import Session
 
 Model = TypeVar("Model")

@@ -11,12 +11,12 @@ from typing import Any, NoReturn, TypeVar
 import torch
 from torch import Tensor, nn
 
-from mhc_compile import mixers, optimizers
+from mhc_compile import wrappers
 from mhc_compile.checkpoint import files, saving
 from mhc_compile.compat import modules
 from mhc_compile.errors import MHCError
-from mhc_compile.plan import FORMAT_KEY, OUTSIDE, PLAN_KEY, Plan, decode, plan_of
-from mhc_compile.runtime import attach, guards
+from mhc_compile.model import attach, mixers, optimizers
+from mhc_compile.model.plan import COVERED, FORMAT_KEY, OUTSIDE, PLAN_KEY, Plan, decode, plan_of
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -176,7 +176,7 @@ def _attach(model: nn.Module, plans: Mapping[nn.Module, tuple[str, Plan]], state
     if not any(plan.root for _, plan in plans.values()) and any(plan.holds_adds for _, plan in plans.values()):
         first = next(iter(plans.values()))[1]
         attach.set_plan(model, replace(plan_of(model) or Plan(first.architecture), root=True), "cpu")
-    attach.guard_tree(model)
+    wrappers.wrap(model)
     _cover(model)
     optimizers.join(model, added, optimizers.live())
 
@@ -193,4 +193,4 @@ def _cover(model: nn.Module) -> None:
     }
     for module in model.modules():
         if module not in unseen or plan_of(module):
-            vars(module)[guards.COVERED] = object()
+            vars(module)[COVERED] = True

@@ -14,8 +14,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from mhc_compile import mixers
 from mhc_compile.checkpoint import files, loading, saving
+from mhc_compile.model import mixers
 
 MARK = "mhc (this checkpoint has mHC mixers: import mhc_compile before calling from_pretrained)"
 

@@ -10,10 +10,10 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from mhc_compile import mixers
 from mhc_compile.compat import modules, tensors
 from mhc_compile.errors import MHCError
-from mhc_compile.plan import Plan, plan_of
+from mhc_compile.model import mixers
+from mhc_compile.model.plan import Plan, plan_of
 
 BASE_KEY = "mhc_base"  # metadata: what mixers saved alone need of the model that they go into
 

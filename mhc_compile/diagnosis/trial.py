@@ -13,7 +13,7 @@ from mhc_compile.compat import dynamo, frames, modules, tensors
 from mhc_compile.diagnosis.records import Diagnosis
 from mhc_compile.diagnosis.trace import Trace, fingerprints
 from mhc_compile.errors import MHCError
-from mhc_compile.mixers import named_parameters
+from mhc_compile.model.mixers import named_parameters
 from mhc_compile.options import Options
 from mhc_compile.runtime.binding import Binding
 from mhc_compile.runtime.resolve import Placed

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mhc_compile import mixers
 from mhc_compile.compat import frames, tensors
 from mhc_compile.compat.distributed import fsdp_parameters, is_fsdp_unit, is_replicated
 from mhc_compile.errors import MHCError
+from mhc_compile.model import mixers
 from mhc_compile.runtime.binding import Binding
 from mhc_compile.runtime.calls import Call
 

@@ -5,10 +5,10 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from mhc_compile import mixers
 from mhc_compile.compat.distributed import is_dtensor, is_fsdp_unit
 from mhc_compile.errors import MHCError
-from mhc_compile.plan import plan_of
+from mhc_compile.model import mixers
+from mhc_compile.model.plan import plan_of
 
 Model = TypeVar("Model", bound=nn.Module)
 

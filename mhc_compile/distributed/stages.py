@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from mhc_compile.compat import modules, tensors
 from mhc_compile.definition import Rule, coefficient_dtype
 from mhc_compile.errors import MHCError
-from mhc_compile.plan import OUTSIDE, Slot, plan_of
+from mhc_compile.model.plan import OUTSIDE, Slot, plan_of
 from mhc_compile.runtime import carry
 from mhc_compile.runtime.binding import Binding
 

@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from mhc_compile.compat import isolation, modules
 from mhc_compile.errors import MHCError
+from mhc_compile.model.plan import plan_of
 from mhc_compile.options import Options
-from mhc_compile.plan import plan_of
-from mhc_compile.runtime import attach, guards
+from mhc_compile.removal import remove
+from mhc_compile.runtime import guards
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -21,7 +22,7 @@ def plain_copy(model: nn.Module) -> nn.Module:
     attributes = [item for module in model.modules() for item in (*vars(module).values(), *module.buffers(False))]
     memo = {id(item): item.detach().clone() for item in attributes if isinstance(item, Tensor) and not item.is_leaf}
     try:
-        plain = attach.remove(copy.deepcopy(model, memo))
+        plain = remove(copy.deepcopy(model, memo))
     except (RuntimeError, TypeError) as error:
         raise MHCError(f"benchmark works on a copy of the model, but copy.deepcopy fails on it: {error}") from error
     _uncompile(plain)

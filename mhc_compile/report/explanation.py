@@ -7,11 +7,11 @@ from typing import Any
 
 from torch import nn
 
-from mhc_compile import mixers
 from mhc_compile.compat import frames, inspection, modules
 from mhc_compile.compilation import Compilation
 from mhc_compile.decisions import Recorder
 from mhc_compile.errors import MHCError, MHCWarning
+from mhc_compile.model import mixers
 from mhc_compile.options import Options
 from mhc_compile.report import breaks
 from mhc_compile.report.graphs import Graph

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mhc_compile import mixers, optimizers
 from mhc_compile.compat import modules, tensors
 from mhc_compile.errors import MHCError, MHCWarning
+from mhc_compile.model import mixers, optimizers
+from mhc_compile.model.plan import plan_of
 from mhc_compile.passes.layout import Arrival, Layout, Spec
-from mhc_compile.plan import plan_of
 from mhc_compile.runtime import carry, growth, guards, session
 from mhc_compile.runtime.carry import Carry
 from mhc_compile.runtime.resolve import Resolver

@@ -7,9 +7,10 @@ import torch
 from torch import nn
 
 from mhc_compile.compat import modules
+from mhc_compile.model import attach
+from mhc_compile.model.plan import Plan, Slot, plan_of
 from mhc_compile.passes.nodes import Line
-from mhc_compile.plan import Plan, Slot, plan_of
-from mhc_compile.runtime import attach
+from mhc_compile.runtime import guards
 from mhc_compile.runtime.calls import Call
 
 
@@ -101,7 +102,7 @@ class Draft:
                 (module, item) for item in attach.set_plan(module, plan, self.devices[module])
             ]
         for root in added:
-            attach.guard_tree(root)
+            guards.guard_tree(root)
         for call in self.founded:
             call.founding = True
         return added

@@ -5,9 +5,10 @@ from collections.abc import Iterator, Mapping
 from torch import nn
 
 from mhc_compile.compat import dynamo, modules
+from mhc_compile.model import attach
 from mhc_compile.passes import nodes
 from mhc_compile.passes.detect import Detection
-from mhc_compile.runtime import attach, draft, guards, session
+from mhc_compile.runtime import draft, guards, session
 from mhc_compile.runtime.calls import Stack
 
 

@@ -8,9 +8,9 @@ from torch import distributed, nn
 from mhc_compile.compat import frames, modules
 from mhc_compile.compat.distributed import holds_dtensors
 from mhc_compile.errors import MHCError
+from mhc_compile.model.plan import OUTSIDE, Plan, Slot, trunk_kinds
 from mhc_compile.options import Architecture, Tuning
 from mhc_compile.passes.outline import Candidate
-from mhc_compile.plan import OUTSIDE, Plan, Slot, trunk_kinds
 from mhc_compile.runtime import verify
 from mhc_compile.runtime.calls import Call
 from mhc_compile.runtime.carry import Run

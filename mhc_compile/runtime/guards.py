@@ -19,11 +19,10 @@ from mhc_compile.compat.dynamo import comptime, mark_module_call
 from mhc_compile.compat.frames import set_eval_frame
 from mhc_compile.compat.tensors import tree_leaves, tree_map_only, version
 from mhc_compile.errors import MHCError
-from mhc_compile.plan import OUTSIDE, plan_of
+from mhc_compile.model.plan import COVERED, OUTSIDE, plan_of
 from mhc_compile.runtime import calls, carry
 
 INNER = "_mhc_inner"  # on a guarded module: for each guarded method, the instance attribute that it replaced
-COVERED = "_mhc_covered"  # on a module that the plan covers: the token of the invocation that first ran it
 
 backends: dict[str, Callable[..., Any]] = {}  # "inductor" and "eager", entered by mhc_compile.backend
 _entries: weakref.WeakKeyDictionary[Any, dict[str, Callable[..., Any]]] = weakref.WeakKeyDictionary()
@@ -197,3 +196,15 @@ def uninstall(module: nn.Module) -> None:
         vars(module)[INNER] = inner
     else:
         vars(module).pop(INNER, None)
+
+
+def guard_tree(module: nn.Module) -> bool:
+    """Guard each module that holds a site or lies above one. Returns whether this one does."""
+    plan = plan_of(module)
+    for name in plan.methods if plan is not None and plan.holds_adds else ():
+        install(module, name)
+    below = [guard_tree(child) for child in module.children()]
+    needed = any(below) or (plan is not None and plan.holds_adds)
+    if needed and modules.unwrap(module) is module and type(module).forward is not nn.Module.forward:
+        install(module, "forward")
+    return needed

@@ -10,9 +10,9 @@ from torch import nn
 
 from mhc_compile.compat import frames, modules
 from mhc_compile.errors import MHCError
+from mhc_compile.model.plan import OUTSIDE, Plan, Slot
 from mhc_compile.passes.layout import Connection
 from mhc_compile.passes.outline import Candidate, Link
-from mhc_compile.plan import OUTSIDE, Plan, Slot
 from mhc_compile.runtime import carry, growth, verify
 from mhc_compile.runtime.calls import Call
 from mhc_compile.runtime.carry import Opening, Run

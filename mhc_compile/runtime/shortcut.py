@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import Tensor, distributed, nn
 
-from mhc_compile import mixers
 from mhc_compile.compat.modules import own_parameter
-from mhc_compile.plan import PLAN_KEY
+from mhc_compile.model import mixers
+from mhc_compile.model.plan import PLAN_KEY
 from mhc_compile.runtime import calls, carry
 from mhc_compile.runtime.binding import Binding
 from mhc_compile.runtime.calls import Stack

@@ -6,8 +6,8 @@ from torch import nn
 
 from mhc_compile.compat import modules
 from mhc_compile.errors import MHCError
+from mhc_compile.model.plan import OUTSIDE, Plan, Slot, trunk_kinds
 from mhc_compile.passes.outline import Candidate
-from mhc_compile.plan import OUTSIDE, Plan, Slot, trunk_kinds
 from mhc_compile.runtime.calls import Call
 from mhc_compile.runtime.carry import Run
 from mhc_compile.runtime.scene import Scene

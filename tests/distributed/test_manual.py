@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from examples import distributed as example
-from mhc_compile import mixers
 from mhc_compile.definition import Rule
+from mhc_compile.model import mixers
 from mhc_compile.passes import cost
 from tests.distributed.old_torch import no_sends_to_self
 

@@ -16,6 +16,7 @@ from mhc_compile.options import Architecture, Tuning
 
 FORMAT = 1
 PLAN_KEY, FORMAT_KEY = "mhc_plan", "mhc_format"  # both the module's attributes and its state-dict keys
+COVERED = "_mhc_covered"  # an attribute of a module that has been searched for sites, so that its plan is final
 OUTSIDE = "."  # the branch of a site whose add lies in a plain function: the owner is the branch itself
 
 
@@ -30,6 +31,8 @@ class Slot:
     branch: str | None  # the child that runs the branch's last layer; "" for none, None if it was never seen
     trunk: tuple[str, ...] | None  # the kinds of op between the site before and this one
     turn: int  # which of the module's calls in one pass runs it
+    early: bool = False  # format 1: where it opens its chain, its branch takes the opening read, not the trunk
+    waits: int | None = 0  # how many earlier adds look like it until it is seen; None in format 1
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ class Plan:
     root: bool = False  # one call of this module is one forward pass
     tuning: Tuning = field(default=Tuning(), compare=False)  # for calls that give no options
     sealed: bool = field(default=False, compare=False)  # a root whose chains never continue outside it
+    active: bool = field(default=True, compare=False)  # False while the module runs as plain residual code
 
     @cached_property
     def openings(self) -> dict[int, str]:

@@ -1,4 +1,4 @@
-"""Putting plans, mixers and guards on modules, and taking them off again."""
+"""Putting plans and mixers on modules, and taking them off again."""
 
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from mhc_compile import mixers, optimizers
 from mhc_compile.compat import modules
 from mhc_compile.compat.distributed import claim_unwrapped
 from mhc_compile.errors import MHCError
-from mhc_compile.plan import FORMAT, FORMAT_KEY, PLAN_KEY, Plan, decode, encode, plan_of
-from mhc_compile.runtime import guards
+from mhc_compile.model import mixers
+from mhc_compile.model.plan import COVERED, FORMAT, FORMAT_KEY, PLAN_KEY, Plan, decode, encode, plan_of
 
 
 def set_plan(module: nn.Module, plan: Plan, device: torch.device | str) -> list[nn.Parameter]:
@@ -28,39 +27,20 @@ def set_plan(module: nn.Module, plan: Plan, device: torch.device | str) -> list[
             if name not in known:
                 module.register_parameter(name, parameter := nn.Parameter(value))
                 added.append(parameter)
-    if plan.holds_adds:
-        for name in plan.methods:
-            guards.install(module, name)
     return added
-
-
-def guard_tree(module: nn.Module) -> bool:
-    """Guard each module that holds a site or lies above one. Returns whether this one does."""
-    plan = plan_of(module)
-    below = [guard_tree(child) for child in module.children()]
-    needed = any(below) or (plan is not None and plan.holds_adds)
-    if needed and modules.unwrap(module) is module and type(module).forward is not nn.Module.forward:
-        guards.install(module, "forward")
-    return needed
 
 
 def keep_unfused(module: nn.Module, args: Any) -> None:
     """A forward hook that does nothing. Any hook switches off a fused inference path that would hide the adds."""
 
 
-def remove(model: nn.Module) -> nn.Module:
-    """Turn the model back into the plain residual model, in place. Its mixers leave any optimizer too."""
-    if not isinstance(model, nn.Module):
-        raise MHCError(f"remove takes an nn.Module, not {type(model).__name__}. Pass the module that has the mixers.")
-    optimizers.leave([parameter for _, parameter in mixers.named_parameters(model)], optimizers.live())
-    for module in model.modules():
-        for name in mixers.own_names(module):
-            delattr(module, name)
-        for name in (PLAN_KEY, FORMAT_KEY, guards.COVERED):
-            vars(module).pop(name, None)
-        modules.remove_hooks(module, _store_plan, _check_plans, keep_unfused)
-        guards.uninstall(module)
-    return model
+def clear(module: nn.Module) -> None:
+    """Take a module's own plan and mixers off it."""
+    for name in mixers.own_names(module):
+        delattr(module, name)
+    for name in (PLAN_KEY, FORMAT_KEY, COVERED):
+        vars(module).pop(name, None)
+    modules.remove_hooks(module, _store_plan, _check_plans, keep_unfused)
 
 
 def stored_plan(module: nn.Module) -> Plan | None:

@@ -15,9 +15,9 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from mhc_compile import mixers
 from mhc_compile.compat import modules
 from mhc_compile.errors import MHCWarning
+from mhc_compile.model import mixers
 
 _unchecked: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 _seen: weakref.WeakSet[Optimizer] = weakref.WeakSet()

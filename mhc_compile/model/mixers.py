@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from mhc_compile.compat import modules
 from mhc_compile.definition import Rule
-from mhc_compile.plan import plan_of
+from mhc_compile.model.plan import plan_of
 
 PARTS = ("weight", "bias", "scale")
 _KEY = re.compile(r"mhc(\d+|_open\d*)_(weight|bias|scale)|mhc_plan|mhc_format")

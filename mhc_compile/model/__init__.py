@@ -1,0 +1,1 @@
+"""What lives on the user's model: its plan, its mixers, and their place in state dicts and optimizers."""
