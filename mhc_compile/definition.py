@@ -5,6 +5,7 @@ Streams are ``[..., n, C]``. A read hands its write the *gates*, ``[..., n + n²
 ``res`` row by row. Identity mixing has no matrix, so its gates are ``post`` alone.
 """
 
+import contextlib
 import itertools
 import math
 from dataclasses import dataclass
@@ -41,6 +42,12 @@ class Rule:
 
 def coefficient_dtype(streams: torch.dtype) -> torch.dtype:
     return torch.promote_types(streams, torch.float32)
+
+
+def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """The context in which these functions keep their dtypes. With autocast off it leaves no trace in a graph."""
+    active = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if active else contextlib.nullcontext()
 
 
 def permutation_matrices(n: int) -> Tensor:

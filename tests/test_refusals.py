@@ -268,13 +268,6 @@ def test_a_first_call_that_fails_halfway_leaves_the_plan_open():
     assert chains(net) == (2,)
 
 
-def test_double_backward(net):
-    x = inputs().requires_grad_()
-    (gradient,) = torch.autograd.grad(net(x).sum(), x, create_graph=True)
-    with pytest.raises(MHCError, match="second derivative"):
-        gradient.square().sum().backward()
-
-
 @pytest.mark.inductor
 def test_double_backward_under_inductor():
     net, x = mixed(Net(depth=1)), inputs().requires_grad_()

@@ -32,7 +32,7 @@ def forward(
     ``[..., rows + 1]`` that spare the backward a projection: ``z``, then the inverse RMS.
     """
     written = None
-    with torch.autocast(streams.device.type, enabled=False):
+    with definition.without_autocast(streams.device):
         if branch is not None and gates is not None:
             streams = written = definition.write(streams, branch, gates)
         z, inverse_rms = definition.project(streams, weight)
@@ -59,7 +59,7 @@ def backward(
     earlier entries are the writes that rebuild the step's streams from ``base``. All have one dtype.
     """
     n, dtype = rule.streams, statistics.dtype
-    with torch.autocast(base.device.type, enabled=False):
+    with definition.without_autocast(base.device):
         before = after = base
         for branch, gate in zip(branches, gates, strict=True):
             before, after = after, definition.write(after, branch, gate)

@@ -2,7 +2,7 @@
 
 import torch
 
-from mhc_compile import definition, ops
+from mhc_compile import definition, eager_ops, ops
 from mhc_compile.definition import Rule
 
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 1e-4, torch.bfloat16: 4e-2, torch.float16: 5e-3}
@@ -25,17 +25,31 @@ def random_chain(rule=None, tokens=(17,), width=24, sites=2, dtype=torch.float32
     return draw((*tokens, width), 1, dtype), branches, mixers
 
 
-def run_ops(trunk, branches, mixers, rule, path, block=None):
+class Dispatched:
+    """The custom ops behind the interface of `eager_ops`."""
+
+    @staticmethod
+    def read(streams, mixer, rule, path):
+        return ops.read(streams, *mixer, rule.mixing, rule.iterations, path)
+
+    @staticmethod
+    def write_read(streams, branch, gates, mixer, replay, rule, path):
+        return ops.write_read(streams, branch, gates, *mixer, replay, rule.mixing, rule.iterations, path)
+
+
+FRONTS = {"ops": Dispatched, "eager": eager_ops}
+
+
+def run_ops(trunk, branches, mixers, rule, path, block=None, front="ops"):
     """Every read of the chain, with the streams kept once per `block` sites."""
-    options = (rule.mixing, rule.iterations, path)
     streams = trunk.unsqueeze(-2).expand(*trunk.shape[:-1], rule.streams, -1)
-    read, gates, _ = ops.read(streams, *mixers[0], *options)
+    read, gates, _ = FRONTS[front].read(streams, mixers[0], rule, path)
     reads, replay = [read], []
     for index, (branch, mixer) in enumerate(zip(branches, mixers[1:], strict=True)):
         if index % (block or len(branches)) == 0:
             replay = []
         following = [*(replay or [streams]), branch, gates]
-        streams, read, gates, _ = ops.write_read(streams, branch, gates, *mixer, replay, *options)
+        streams, read, gates, _ = FRONTS[front].write_read(streams, branch, gates, mixer, replay, rule, path)
         reads.append(read)
         replay = following
     return reads
@@ -75,9 +89,9 @@ def assert_near(actual, expected, tolerance):
             assert error <= tolerance, f"result {index} is off by {error:.2g}"
 
 
-def check_chain(path, rule=None, block=None, **shape):
+def check_chain(path, rule=None, block=None, front="ops", **shape):
     rule = rule or Rule()
     chain = random_chain(rule, **shape)
-    actual = results(lambda *inputs: run_ops(*inputs, rule, path, block), *chain)
+    actual = results(lambda *inputs: run_ops(*inputs, rule, path, block, front), *chain)
     expected = results(lambda *inputs: run_definition(*inputs, rule), *chain, dtype=torch.float64)
     assert_near(actual, expected, max(TOLERANCE[tensor.dtype] for tensor in actual))
