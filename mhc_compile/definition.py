@@ -16,6 +16,8 @@ from torch import Tensor
 EPS = 1e-6
 MIXINGS = ("sinkhorn", "identity", "permutations", "unconstrained")
 
+Blend = tuple[Tensor, Tensor]  # a factor and a shift
+
 
 @dataclass(frozen=True)
 class Rule:
@@ -102,10 +104,21 @@ def read(streams: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, rule: Rul
     return combine(streams, pre), gates
 
 
-def write(streams: Tensor, branch: Tensor, gates: Tensor) -> Tensor:
-    """``X'ᵢ = Σⱼ resᵢⱼ·Xⱼ + postᵢ·y``, rounded once to the streams' dtype."""
+def blend(streams: Tensor, factor: Tensor | None, shift: Tensor | None) -> Tensor:
+    """``Bᵢ = factor·Xᵢ + shift``, for a 0-dim factor and a shift ``[..., C]``. Without them it is ``X``."""
+    if factor is None or shift is None:
+        if factor is not shift:
+            raise ValueError("A blend needs both its factor and its shift.")
+        return streams
+    return factor.to(streams.dtype) * streams + shift.to(streams.dtype).unsqueeze(-2)
+
+
+def write(
+    streams: Tensor, branch: Tensor, gates: Tensor, factor: Tensor | None = None, shift: Tensor | None = None
+) -> Tensor:
+    """``X'ᵢ = Σⱼ resᵢⱼ·Bⱼ + postᵢ·y``, rounded once to the streams' dtype. ``B`` is the ``blend``."""
     n = streams.shape[-2]
-    mixed = streams.to(gates.dtype)
+    mixed = blend(streams.to(gates.dtype), factor, shift)
     if gates.shape[-1] > n:
         mixed = gates[..., n:].unflatten(-1, (n, n)) @ mixed
     return (mixed + gates[..., :n, None] * branch.unsqueeze(-2)).to(streams.dtype)

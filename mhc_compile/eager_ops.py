@@ -11,48 +11,40 @@ import torch
 from torch import Tensor
 
 from mhc_compile import ops
+from mhc_compile.compat import tensors
 from mhc_compile.definition import Rule
 from mhc_compile.kernels import reference
 
 
-class _Read(torch.autograd.Function):
+class _Step(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rule: Rule, path: str, streams: Tensor, *mixer: Tensor) -> ops.Three:
-        results = ops.run_forward(streams, None, None, mixer, rule, path)[1:]
-        ops.keep(ctx, mixer, results[-1], [streams], (rule.mixing, rule.iterations, path))
+    def forward(ctx: Any, rule: Rule, path: str, replay: Sequence[Tensor], streams: Tensor, *rest: Tensor) -> ops.Four:
+        mixer, write = rest[:3], rest[3:]
+        results = ops.run_forward(streams, write, mixer, rule, path)
+        ops.keep(ctx, mixer, results[-1], [*(replay or [streams]), *write], (rule.mixing, rule.iterations, path))
         return results
 
     @staticmethod
     def backward(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
-        d_streams, _, _, *d_mixer = ops.gradients(ctx, ops.run_backward, None, *seeds[:2])
-        return None, None, d_streams, *d_mixer
+        # A vectorised Jacobian sends batches of gradients, which have no memory that a kernel could read.
+        batched = any(seed is not None and tensors.storage_id(seed) is None for seed in seeds)
+        return None, None, None, *ops.gradients(ctx, None if batched else ops.run_backward, *seeds[:3])
 
 
-class _WriteRead(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rule: Rule, path: str, replay: Sequence[Tensor], *inputs: Tensor) -> ops.Four:
-        streams, branch, gates, *mixer = inputs
-        results = ops.run_forward(streams, branch, gates, mixer, rule, path)
-        ops.keep(ctx, mixer, results[-1], [*(replay or [streams]), branch, gates], (rule.mixing, rule.iterations, path))
-        return results
-
-    @staticmethod
-    def backward(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, None, None, *ops.gradients(ctx, ops.run_backward, *seeds[:3])
-
-
-def _needs_gradient(*tensors: Tensor) -> bool:
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+def _step(
+    streams: Tensor, write: Sequence[Tensor], mixer: Sequence[Tensor], replay: Sequence[Tensor], rule: Rule, path: str
+) -> Any:
+    if path == "definition" or streams.is_meta:
+        branch, gates, *blend = write or (None, None)
+        return reference.forward(streams, branch, gates, *mixer, rule, tuple(blend) or None)  # type: ignore[call-arg, arg-type]
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (*mixer, streams, *write)):
+        return _Step.apply(rule, path, replay, streams, *mixer, *write)
+    return ops.run_forward(streams, write, mixer, rule, path)
 
 
 def read(streams: Tensor, mixer: Sequence[Tensor], rule: Rule, path: str) -> ops.Three:
     """The read, the next write's gates, and statistics. ``mixer`` is weight, bias and scale."""
-    weight, bias, scale = mixer
-    if path == "definition" or streams.is_meta:
-        return reference.forward(streams, None, None, weight, bias, scale, rule)[1:]
-    if _needs_gradient(weight, bias, scale, streams):
-        return _Read.apply(rule, path, streams, weight, bias, scale)
-    return ops.run_forward(streams, None, None, mixer, rule, path)[1:]
+    return _step(streams, (), mixer, (), rule, path)[1:]
 
 
 def write_read(
@@ -63,12 +55,8 @@ def write_read(
     replay: Sequence[Tensor],
     rule: Rule,
     path: str,
+    factor: Tensor | None = None,
+    shift: Tensor | None = None,
 ) -> ops.Four:
     """The written streams, then what ``read`` returns for them."""
-    weight, bias, scale = mixer
-    if path == "definition" or streams.is_meta:
-        return reference.forward(streams, branch, gates, weight, bias, scale, rule)  # type: ignore[return-value]
-    inputs = (streams, branch, gates, weight, bias, scale)
-    if _needs_gradient(*inputs):
-        return _WriteRead.apply(rule, path, replay, *inputs)
-    return ops.run_forward(streams, branch, gates, mixer, rule, path)
+    return _step(streams, ops.as_write(branch, gates, factor, shift), mixer, replay, rule, path)

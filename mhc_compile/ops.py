@@ -1,6 +1,9 @@
 """The ops that the passes put in a graph: ``mhc::read``, ``mhc::write`` and their fusion.
 
 ``write_read`` owns every use of the streams that it writes, so autograd sums stream gradients only where a chain opens.
+
+A write may start with a *blend*, which makes each stream ``factor·Xᵢ + shift`` on chip: ``factor`` is 0-dim, and
+``shift`` has the branch output's shape. A list holds each write as its branch output and gates, then those two if any.
 """
 
 import functools
@@ -11,12 +14,11 @@ import torch
 from torch import Tensor
 
 from mhc_compile import definition, kernels
-from mhc_compile.definition import Rule, coefficient_dtype
+from mhc_compile.definition import Blend, Rule, coefficient_dtype
 from mhc_compile.errors import MHCError
 
 Three = tuple[Tensor, Tensor, Tensor]
 Four = tuple[Tensor, Tensor, Tensor, Tensor]
-Six = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]
 
 # Decoding runs one op per site and token, and Python is then most of the cost.
 _rule = functools.cache(Rule)
@@ -41,6 +43,33 @@ def _packed_branches(branches: Sequence[Tensor], streams: torch.dtype) -> list[T
     return [_packed(branch, branch.dtype if narrow else streams) for branch in branches]
 
 
+def _packed_blend(write: Sequence[Tensor], streams: Tensor) -> Blend | None:
+    if len(write) == 2:
+        return None
+    branch, _, factor, shift = write
+    if factor.ndim or shift.shape != branch.shape:
+        raise ValueError(f"A blend needs a 0-dim factor and a shift of shape {tuple(branch.shape)}.")
+    return factor.to(streams.device, _coefficient_dtype(streams.dtype)), _packed(shift, streams.dtype)
+
+
+def as_write(branch: Tensor, gates: Tensor, factor: Tensor | None, shift: Tensor | None) -> tuple[Tensor, ...]:
+    """A write as a replay list holds it."""
+    if factor is None or shift is None:
+        if factor is not shift:
+            raise ValueError("A blend needs both its factor and its shift.")
+        return branch, gates
+    return branch, gates, factor, shift
+
+
+def _each_write(listed: Sequence[Tensor]) -> list[Sequence[Tensor]]:
+    writes = []
+    while listed:
+        size = 4 if len(listed) > 2 and listed[2].ndim == 0 else 2
+        writes.append(listed[:size])
+        listed = listed[size:]
+    return writes
+
+
 def _empty_read(streams: Tensor, rule: Rule) -> Three:
     tokens, dtype = streams.shape[:-2], coefficient_dtype(streams.dtype)
     return (
@@ -50,18 +79,17 @@ def _empty_read(streams: Tensor, rule: Rule) -> Three:
     )
 
 
-def run_forward(
-    streams: Tensor, branch: Tensor | None, gates: Tensor | None, mixer: Sequence[Tensor], rule: Rule, path: str
-) -> Four:
-    """A path's forward on tensors of any layout. Without a branch, the first result means nothing."""
+def run_forward(streams: Tensor, write: Sequence[Tensor], mixer: Sequence[Tensor], rule: Rule, path: str) -> Four:
+    """A path's forward on tensors of any layout. With an empty ``write``, the first result means nothing."""
     if streams.numel() == 0:
         return streams.new_empty(streams.shape), *_empty_read(streams, rule)
     dtype = _coefficient_dtype(streams.dtype)
-    if branch is not None and gates is not None:
-        gates = _packed(gates, dtype)
+    branch = gates = blend = None
+    if write:
+        branch, gates, blend = write[0], _packed(write[1], dtype), _packed_blend(write, streams)
         branch = branch.contiguous() if branch.dtype == streams.dtype else _packed_branches([branch], streams.dtype)[0]
     packed = [_packed(tensor, dtype) for tensor in mixer]
-    return kernels.load(path).forward(_packed_streams(streams), branch, gates, *packed, rule)
+    return kernels.load(path).forward(_packed_streams(streams), branch, gates, *packed, rule, blend)
 
 
 @torch.library.custom_op("mhc::read", mutates_args=())
@@ -69,9 +97,7 @@ def read(
     streams: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, mixing: str, iterations: int, path: str
 ) -> Three:
     """The read, the next write's gates, and statistics for the backward."""
-    return run_forward(streams, None, None, (weight, bias, scale), _rule(streams.shape[-2], mixing, iterations), path)[
-        1:
-    ]
+    return run_forward(streams, (), (weight, bias, scale), _rule(streams.shape[-2], mixing, iterations), path)[1:]
 
 
 @torch.library.custom_op("mhc::write_read", mutates_args=())
@@ -86,24 +112,21 @@ def write_read(
     mixing: str,
     iterations: int,
     path: str,
+    factor: Tensor | None = None,
+    shift: Tensor | None = None,
 ) -> Four:
     """The written streams, then what ``read`` returns for them.
 
-    ``replay`` is what the backward keeps in place of ``streams``: earlier streams, then the branch
-    output and gates of each write since. Where it is empty, the backward keeps ``streams``.
+    ``replay`` is what the backward keeps in place of ``streams``: earlier streams, then each write since.
+    Where it is empty, the backward keeps ``streams``.
     """
-    return run_forward(
-        streams, branch, gates, (weight, bias, scale), _rule(streams.shape[-2], mixing, iterations), path
-    )
+    return _infer(streams, branch, gates, weight, bias, scale, mixing, iterations, path, factor, shift)
 
 
 def run_backward(
     base: Tensor,
-    branches: list[Tensor],
-    gates: list[Tensor],
-    weight: Tensor,
-    bias: Tensor,
-    scale: Tensor,
+    listed: list[Tensor],
+    mixer: list[Tensor],
     statistics: Tensor,
     d_written: Tensor | None,
     d_read: Tensor,
@@ -111,28 +134,26 @@ def run_backward(
     mixing: str,
     iterations: int,
     path: str,
-) -> Six:
-    """The gradients of streams, branch, gates, weight, bias and scale. A lone read leaves two empty."""
-    mixer = (weight, bias, scale)
+) -> list[Tensor]:
+    """The gradients of the streams, the mixer and the step's own write, which is the last one listed."""
     if base.numel() == 0:
-        return tuple(gradient.zero_() for gradient in _empty_gradients(base, branches, gates, *mixer))  # type: ignore[return-value]
-    dtype = statistics.dtype
-    gradients = kernels.load(path).backward(
+        return [gradient.zero_() for gradient in _empty_gradients(base, listed, mixer)]
+    dtype, writes = statistics.dtype, _each_write(listed)
+    d_streams, d_branch, d_gate, d_weight, d_bias, d_scale, *d_blend = kernels.load(path).backward(
         _packed_streams(base),
-        _packed_branches(branches, base.dtype),
-        [_packed(gate, dtype) for gate in gates],
+        _packed_branches([write[0] for write in writes], base.dtype),
+        [_packed(write[1], dtype) for write in writes],
         *(_packed(tensor, dtype) for tensor in mixer),
         statistics.contiguous(),
         None if d_written is None else d_written.contiguous(),
         d_read.contiguous(),
         None if d_gates is None else d_gates.contiguous(),
         _rule(base.shape[-2], mixing, iterations),
+        [_packed_blend(write, base) for write in writes],
     )
-    inputs = (base, *(branches[-1:] or [base]), *(gates[-1:] or [base]), *mixer)
-    return tuple(  # type: ignore[return-value]
-        base.new_empty(0) if gradient is None else _packed(gradient, like.dtype)
-        for gradient, like in zip(gradients, inputs, strict=True)
-    )
+    found = (d_streams, d_weight, d_bias, d_scale, d_branch, d_gate, *d_blend)
+    inputs = (base, *mixer, *(writes[-1] if writes else ()))
+    return [gradient.to(like).contiguous() for gradient, like in zip(found, inputs, strict=False)]
 
 
 backward = torch.library.custom_op("mhc::backward", run_backward, mutates_args=())
@@ -143,15 +164,19 @@ def _(streams: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, mixing: str,
     return _empty_read(streams, Rule(int(streams.shape[-2]), mixing, iterations))
 
 
-@write_read.register_fake
-def _empty_write_read(streams: Tensor, *rest: Any) -> Four:
-    mixing, iterations, _ = rest[-3:]
+def _empty_infer(streams: Tensor, *rest: Any) -> Four:
+    mixing, iterations = rest[5:7]
     return streams.new_empty(streams.shape), *_empty_read(streams, Rule(int(streams.shape[-2]), mixing, iterations))
 
 
-def _empty_gradients(base: Tensor, branches: list[Tensor], gates: list[Tensor], *rest: Any) -> tuple[Tensor, ...]:
-    step = (branches[-1], gates[-1]) if branches else (base.new_empty(0),) * 2
-    return tuple(tensor.new_empty(tensor.shape) for tensor in (base, *step, *rest[:3]))
+@write_read.register_fake
+def _(*args: Any) -> Four:
+    return _empty_infer(*args[:6], *args[7:])
+
+
+def _empty_gradients(base: Tensor, listed: list[Tensor], mixer: list[Tensor], *rest: Any) -> list[Tensor]:
+    own = _each_write(listed)[-1] if listed else ()
+    return [tensor.new_empty(tensor.shape) for tensor in (base, *mixer, *own)]
 
 
 backward.register_fake(_empty_gradients)
@@ -166,40 +191,45 @@ def keep(ctx: Any, mixer: Sequence[Tensor], statistics: Tensor, writes: Sequence
 
 
 def gradients(
-    ctx: Any, kernel: Callable[..., Six], d_written: Tensor | None, d_read: Tensor | None, d_gates: Tensor | None
-) -> Sequence[Tensor | None]:
-    """What ``backward`` returns for a step that ``keep`` saved. ``kernel`` is that op, or ``run_backward``."""
-    weight, bias, scale, statistics, base, *writes = ctx.saved_tensors
-    tokens = statistics.shape[:-1]
-    if base.shape[:-2] != tokens or any(tensor.shape[:-1] != tokens for tensor in writes):  # the trunk was reshaped
+    ctx: Any,
+    kernel: Callable[..., list[Tensor]] | None,
+    d_written: Tensor | None,
+    d_read: Tensor | None,
+    d_gates: Tensor | None,
+) -> Sequence[Tensor]:
+    """What ``backward`` returns for a step that ``keep`` saved. ``kernel`` is that op or ``run_backward``.
+
+    Without a kernel, and under ``create_graph=True``, autograd differentiates the definition.
+    """
+    weight, bias, scale, statistics, base, *listed = ctx.saved_tensors
+    tokens, mixer = statistics.shape[:-1], [weight, bias, scale]
+    if base.shape[:-2] != tokens or any(item.ndim and item.shape[:-1] != tokens for item in listed):  # a reshaped trunk
         base = base.reshape(*tokens, *base.shape[-2:])
-        writes = [tensor.reshape(*tokens, tensor.shape[-1]) for tensor in writes]
+        listed = [item.reshape(*tokens, item.shape[-1]) if item.ndim else item for item in listed]
     if d_read is None:
         d_read = torch.zeros_like(base[..., 0, :])
-    if torch.is_grad_enabled():  # create_graph=True
-        rule = Rule(base.shape[-2], *ctx.rule[:2])
-        return _differentiable_gradients(base, writes, (weight, bias, scale), rule, (d_written, d_read, d_gates))
-    return kernel(
-        base, writes[0::2], writes[1::2], weight, bias, scale, statistics, d_written, d_read, d_gates, *ctx.rule
-    )
+    if kernel is None or torch.is_grad_enabled():
+        return _autograd(base, listed, mixer, Rule(base.shape[-2], *ctx.rule[:2]), (d_written, d_read, d_gates))
+    return kernel(base, listed, mixer, statistics, d_written, d_read, d_gates, *ctx.rule)
 
 
-def _differentiable_gradients(
-    streams: Tensor, writes: Sequence[Tensor], mixer: Three, rule: Rule, seeds: Sequence[Tensor | None]
-) -> Sequence[Tensor | None]:
-    with definition.without_autocast(streams.device):
-        for branch, gates in zip(writes[0:-2:2], writes[1:-2:2], strict=True):
-            streams = definition.write(streams, branch, gates)
+def _autograd(
+    streams: Tensor, listed: Sequence[Tensor], mixer: Sequence[Tensor], rule: Rule, seeds: Sequence[Tensor | None]
+) -> Sequence[Tensor]:
+    create_graph = torch.is_grad_enabled()
+    *earlier, own = _each_write(listed) or [()]
+    with torch.enable_grad(), definition.without_autocast(streams.device):
+        for past in earlier:
+            streams = definition.write(streams, *past)
         # The inputs depend on each other. Aliases that only this step uses give the partial derivatives.
-        inputs = [
+        inputs = streams, weight, bias, scale, *write = [
             tensor.view_as(tensor) if tensor.requires_grad else tensor.detach().requires_grad_()
-            for tensor in (streams, *writes[-2:], *mixer)
+            for tensor in (streams, *mixer, *own)
         ]
-        written = definition.write(*inputs[:-3]) if writes else inputs[0]
-        outputs = (written, *definition.read(written, inputs[-3], inputs[-2], inputs[-1], rule))
+        written = definition.write(streams, *write) if write else streams
+        outputs = (written, *definition.read(written, weight, bias, scale, rule))
         used, given = zip(*(pair for pair in zip(outputs, seeds, strict=True) if pair[1] is not None), strict=True)
-        found = torch.autograd.grad(used, inputs, given, create_graph=True, materialize_grads=True)
-    return found if writes else (found[0], None, None, *found[1:])
+        return torch.autograd.grad(used, inputs, given, create_graph=create_graph)
 
 
 def _keep_read(ctx: Any, inputs: tuple[Any, ...], output: Three) -> None:
@@ -207,18 +237,18 @@ def _keep_read(ctx: Any, inputs: tuple[Any, ...], output: Three) -> None:
 
 
 def _read_gradients(ctx: Any, d_read: Tensor | None, d_gates: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-    d_streams, _, _, *d_mixer = gradients(ctx, backward, None, d_read, d_gates)
-    return d_streams, *d_mixer, None, None, None
+    return *gradients(ctx, backward, None, d_read, d_gates), None, None, None
 
 
 def _keep_write_read(ctx: Any, inputs: tuple[Any, ...], output: Four) -> None:
     streams, branch, gates, *mixer, replay = inputs[:7]
     ctx.replayed = len(replay)
-    keep(ctx, mixer, output[-1], [*(replay or [streams]), branch, gates], inputs[7:])
+    keep(ctx, mixer, output[-1], [*(replay or [streams]), *as_write(branch, gates, *inputs[10:])], inputs[7:10])
 
 
 def _write_read_gradients(ctx: Any, *seeds: Tensor | None) -> tuple[Any, ...]:
-    return *gradients(ctx, backward, *seeds[:3]), [None] * ctx.replayed, None, None, None
+    d_streams, d_weight, d_bias, d_scale, d_branch, d_gates, *d_blend = gradients(ctx, backward, *seeds[:3])
+    return d_streams, d_branch, d_gates, d_weight, d_bias, d_scale, [None] * ctx.replayed, None, None, None, *d_blend
 
 
 def refuse_second_order() -> None:
@@ -232,7 +262,7 @@ read.register_autograd(_read_gradients, setup_context=_keep_read)
 write_read.register_autograd(_write_read_gradients, setup_context=_keep_write_read)
 
 # A lone write exists only between the rewrite and the fusion, so it needs no kernel.
-torch.library.define("mhc::write", "(Tensor streams, Tensor branch, Tensor gates) -> Tensor")
+torch.library.define("mhc::write", torch.library.infer_schema(definition.write, mutates_args=()))
 torch.library.impl("mhc::write", "CompositeImplicitAutograd", definition.write)
 
 
@@ -246,14 +276,15 @@ def _infer(
     mixing: str,
     iterations: int,
     path: str,
+    factor: Tensor | None = None,
+    shift: Tensor | None = None,
 ) -> Four:
     """``write_read`` for a graph that has no backward, without custom_op's checks and autograd layer."""
-    return run_forward(
-        streams, branch, gates, (weight, bias, scale), _rule(streams.shape[-2], mixing, iterations), path
-    )
+    rule = _rule(streams.shape[-2], mixing, iterations)
+    return run_forward(streams, as_write(branch, gates, factor, shift), (weight, bias, scale), rule, path)
 
 
 _library = torch.library.Library("mhc", "FRAGMENT")
 _library.define("infer" + torch.library.infer_schema(_infer, mutates_args=()), tags=torch.Tag.pt2_compliant_tag)
 _library.impl("infer", _infer, "CompositeExplicitAutograd")
-torch.library.register_fake("mhc::infer", _empty_write_read, lib=_library)
+torch.library.register_fake("mhc::infer", _empty_infer, lib=_library)

@@ -13,7 +13,9 @@ def fuse(graph: fx.Graph) -> None:
         write = read.args[0]
         if write.target is not torch.ops.mhc.write.default:
             continue
-        read.target, read.args = torch.ops.mhc.write_read.default, (*write.args, *read.args[1:4], [], *read.args[4:])
+        blend = [value for value in write.args[3:] if value is not None]
+        read.target = torch.ops.mhc.write_read.default
+        read.args = (*write.args[:3], *read.args[1:4], [], *read.args[4:], *blend)
         for part in list(read.users):
             part.args = (read, part.args[1] + 1)
         # The write's node becomes the fused op's first result, and so keeps its name and its users.

@@ -13,7 +13,7 @@ from mhc_compile import ops  # noqa: F401  (registers torch.ops.mhc)
 from mhc_compile.compat import tensors
 from mhc_compile.passes import cost, regions
 
-_REPLAY = 6  # the position of write_read's replay argument
+_REPLAY, _BLEND = 6, 10  # the positions of write_read's replay, and of its factor and shift
 
 
 @dataclass(frozen=True)
@@ -58,10 +58,11 @@ def _schedule(run: list[fx.Node]) -> list[Block]:
         members = run[start : start + length]
         replay = [members[0].args[0]]
         for previous, node in itertools.pairwise(members):
-            replay += previous.args[1:3]
+            replay += [*previous.args[1:3], *previous.args[_BLEND:]]
             node.update_arg(_REPLAY, list(replay))
         per_token = cost.Run(length, connection.rule, width, itemsize, opens and not start).saved_bytes
         per_token = per_token.xreplace({cost.BLOCKS: 1, cost.TOKENS: 1})
+        per_token += width * itemsize * sum(len(node.args) > _BLEND for node in members)  # the shifts
         saved = None if None in hints else int(per_token) * math.prod(hints)  # type: ignore[arg-type]
         formula = sympy.sympify(per_token) * math.prod(map(tensors.expression, sizes))
         blocks.append(Block(tuple(node.meta["mhc_site"][0].candidate for node in members), saved, formula))

@@ -4,17 +4,19 @@ Every kernel path is a module with this ``forward`` and this ``backward``. ``mhc
 it that there is at least one token, that mixer tensors and gates have the coefficient dtype, and that
 every tensor is contiguous, except that the streams may have stride 0 along their stream axis: a chain
 opens on n copies of one tensor. A branch output has the streams' dtype, or is 16 bits wide beside
-float32 streams. Results are new contiguous tensors, never views.
+float32 streams. A blend's factor has the coefficient dtype and its shift the streams'.
+Results are new contiguous tensors, never views.
 """
 
 import functools
+import itertools
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from mhc_compile import definition
-from mhc_compile.definition import Rule
+from mhc_compile.definition import Blend, Rule
 
 
 def forward(
@@ -25,8 +27,9 @@ def forward(
     bias: Tensor,
     scale: Tensor,
     rule: Rule,
+    blend: Blend | None = None,
 ) -> tuple[Tensor | None, Tensor, Tensor, Tensor]:
-    """Write ``branch`` into the streams, if there is one, then read them.
+    """Write ``branch`` into the streams, if there is one, then read them. A write may start with a blend.
 
     Returns the written streams (None without a branch), the read, the next gates, and the statistics
     ``[..., rows + 1]`` that spare the backward a projection: ``z``, then the inverse RMS.
@@ -34,7 +37,7 @@ def forward(
     written = None
     with definition.without_autocast(streams.device):
         if branch is not None and gates is not None:
-            streams = written = definition.write(streams, branch, gates)
+            streams = written = definition.write(streams, branch, gates, *(blend or ()))
         z, inverse_rms = definition.project(streams, weight)
         pre, gates = definition.coefficients(z, bias, scale, rule)
         return written, definition.combine(streams, pre), gates, torch.cat([z, inverse_rms], -1)
@@ -52,17 +55,19 @@ def backward(
     d_read: Tensor,
     d_gates: Tensor | None,
     rule: Rule,
-) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor, Tensor, Tensor]:
-    """The gradients of ``forward``'s six tensors, in its order. A missing gradient counts as zero.
+    blends: Sequence[Blend | None] = (),
+) -> tuple[Tensor | None, ...]:
+    """The gradients of ``forward``'s six tensors in its order, then of its blend. A missing gradient counts as zero.
 
     The step's own branch and gates come last in their lists, which are empty for a lone read. The
     earlier entries are the writes that rebuild the step's streams from ``base``. All have one dtype.
+    ``blends`` runs beside those lists, or is empty.
     """
     n, dtype = rule.streams, statistics.dtype
     with definition.without_autocast(base.device):
         before = after = base
-        for branch, gate in zip(branches, gates, strict=True):
-            before, after = after, definition.write(after, branch, gate)
+        for branch, gate, blend in itertools.zip_longest(branches, gates, blends):
+            before, after = after, definition.write(after, branch, gate, *(blend or ()))
         after, d_read = after.to(dtype), d_read.to(dtype).unsqueeze(-2)
         z, inverse_rms = statistics[..., :-1], statistics[..., -1:]
 
@@ -81,10 +86,15 @@ def backward(
         if not branches:
             return d_after.to(base.dtype), None, None, d_weight, d_bias, d_scale
 
-        branch, gate = branches[-1], gates[-1]
+        before = before.to(dtype)
+        blended = before if blend is None else definition.blend(before, *blend)
         d_branch = (gate[..., :n, None] * d_after).sum(-2).to(branch.dtype)
-        d_gate, d_before = (d_after * branch.unsqueeze(-2)).sum(-1), d_after
+        d_gate, d_blended = (d_after * branch.unsqueeze(-2)).sum(-1), d_after
         if rule.mixing != "identity":
-            d_gate = torch.cat([d_gate, (d_after @ before.to(dtype).mT).flatten(-2)], -1)
-            d_before = gate[..., n:].unflatten(-1, (n, n)).mT @ d_after
-        return d_before.to(base.dtype), d_branch, d_gate, d_weight, d_bias, d_scale
+            d_gate = torch.cat([d_gate, (d_after @ blended.mT).flatten(-2)], -1)
+            d_blended = gate[..., n:].unflatten(-1, (n, n)).mT @ d_after
+        rest = (d_branch, d_gate, d_weight, d_bias, d_scale)
+        if blend is None:
+            return d_blended.to(base.dtype), *rest
+        d_factor, d_shift = (d_blended * before).sum(), d_blended.sum(-2).to(base.dtype)
+        return (blend[0] * d_blended).to(base.dtype), *rest, d_factor, d_shift

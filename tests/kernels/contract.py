@@ -1,5 +1,7 @@
 """Checks that every kernel path must pass: its ops against autograd on the float64 definition."""
 
+import functools
+
 import torch
 
 from mhc_compile import definition, eager_ops, ops
@@ -33,14 +35,26 @@ class Dispatched:
         return ops.read(streams, *mixer, rule.mixing, rule.iterations, path)
 
     @staticmethod
-    def write_read(streams, branch, gates, mixer, replay, rule, path):
-        return ops.write_read(streams, branch, gates, *mixer, replay, rule.mixing, rule.iterations, path)
+    def write_read(streams, branch, gates, mixer, replay, rule, path, *blend):
+        return ops.write_read(streams, branch, gates, *mixer, replay, rule.mixing, rule.iterations, path, *blend)
 
 
 FRONTS = {"ops": Dispatched, "eager": eager_ops}
 
 
-def run_ops(trunk, branches, mixers, rule, path, block=None, front="ops"):
+def with_blends(chain, pattern):
+    """The chain with a blend before each write whose letter is not "-". That of "0" has a factor of zero."""
+    trunk, branches, mixers = chain
+    generator = torch.Generator().manual_seed(2)
+    factors = (torch.rand(len(pattern), generator=generator) + 0.4).to(mixers[0][0])  # views, of every alignment
+    factors[1::3] *= -1
+    factors[[letter == "0" for letter in pattern]] = 0
+    shifts = torch.randn(len(pattern), *trunk.shape, generator=generator).to(trunk)
+    blends = [[] if letter == "-" else [factors[at], shifts[at]] for at, letter in enumerate(pattern)]
+    return trunk, branches, mixers, blends
+
+
+def run_ops(trunk, branches, mixers, rule, path, block=None, front="ops", blends=None):
     """Every read of the chain, with the streams kept once per `block` sites."""
     streams = trunk.unsqueeze(-2).expand(*trunk.shape[:-1], rule.streams, -1)
     read, gates, _ = FRONTS[front].read(streams, mixers[0], rule, path)
@@ -48,35 +62,40 @@ def run_ops(trunk, branches, mixers, rule, path, block=None, front="ops"):
     for index, (branch, mixer) in enumerate(zip(branches, mixers[1:], strict=True)):
         if index % (block or len(branches)) == 0:
             replay = []
-        following = [*(replay or [streams]), branch, gates]
-        streams, read, gates, _ = FRONTS[front].write_read(streams, branch, gates, mixer, replay, rule, path)
+        blend = blends[index] if blends else []
+        following = [*(replay or [streams]), branch, gates, *blend]
+        streams, read, gates, _ = FRONTS[front].write_read(streams, branch, gates, mixer, replay, rule, path, *blend)
         reads.append(read)
         replay = following
     return reads
 
 
-def run_definition(trunk, branches, mixers, rule):
+def run_definition(trunk, branches, mixers, rule, blends=None):
     streams = trunk.unsqueeze(-2).expand(*trunk.shape[:-1], rule.streams, -1)
     read, gates = definition.read(streams, *mixers[0], rule)
     reads = [read]
-    for branch, mixer in zip(branches, mixers[1:], strict=True):
+    for index, (branch, mixer) in enumerate(zip(branches, mixers[1:], strict=True)):
+        if blends and blends[index]:
+            factor, shift = blends[index]
+            streams = factor * streams + shift.unsqueeze(-2)
         streams = definition.write(streams, branch, gates)
         read, gates = definition.read(streams, *mixer, rule)
         reads.append(read)
     return reads
 
 
-def results(run, trunk, branches, mixers, dtype=None):
+def results(run, trunk, branches, mixers, blends=None, dtype=None):
     """The reads and the gradient of every input, under seeded output gradients."""
 
     def leaf(tensor):
         return tensor.detach().to(dtype or tensor.dtype).requires_grad_()
 
     trunk, branches, mixers = leaf(trunk), [leaf(y) for y in branches], [[leaf(p) for p in m] for m in mixers]
-    reads = run(trunk, branches, mixers)
+    blends = [[leaf(tensor) for tensor in blend] for blend in blends or []]
+    reads = run(trunk, branches, mixers, **({"blends": blends} if blends else {}))
     generator = torch.Generator().manual_seed(1)
     seeds = [torch.randn(read.shape, generator=generator).bfloat16().to(read) for read in reads]
-    inputs = [trunk, *branches, *(p for mixer in mixers for p in mixer)]
+    inputs = [trunk, *branches, *(p for group in (*mixers, *blends) for p in group)]
     return [*reads, *torch.autograd.grad(reads, inputs, seeds, materialize_grads=True)]
 
 
@@ -89,9 +108,12 @@ def assert_near(actual, expected, tolerance):
             assert error <= tolerance, f"result {index} is off by {error:.2g}"
 
 
-def check_chain(path, rule=None, block=None, front="ops", **shape):
+def check_chain(path, rule=None, block=None, front="ops", blends=None, **shape):
+    """`blends` is a pattern of `with_blends`, and sets the number of sites."""
     rule = rule or Rule()
-    chain = random_chain(rule, **shape)
-    actual = results(lambda *inputs: run_ops(*inputs, rule, path, block, front), *chain)
-    expected = results(lambda *inputs: run_definition(*inputs, rule), *chain, dtype=torch.float64)
+    chain = (
+        with_blends(random_chain(rule, sites=len(blends), **shape), blends) if blends else random_chain(rule, **shape)
+    )
+    actual = results(functools.partial(run_ops, rule=rule, path=path, block=block, front=front), *chain)
+    expected = results(functools.partial(run_definition, rule=rule), *chain, dtype=torch.float64)
     assert_near(actual, expected, max(TOLERANCE[tensor.dtype] for tensor in actual))

@@ -1,17 +1,28 @@
 """The ops outside a graph, and second derivatives."""
 
+import functools
+
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
 from mhc_compile.definition import MIXINGS, Rule
-from tests.kernels.contract import FRONTS, assert_near, check_chain, random_chain, results, run_definition, run_ops
+from tests.kernels.contract import (
+    FRONTS,
+    assert_near,
+    check_chain,
+    random_chain,
+    results,
+    run_definition,
+    run_ops,
+    with_blends,
+)
 
 RULE = Rule(iterations=3)
 
 
 def eager(path, rule=RULE):
-    return lambda *chain: run_ops(*chain, rule, path, front="eager")
+    return functools.partial(run_ops, rule=rule, path=path, front="eager")
 
 
 @pytest.mark.parametrize("path", ["definition", "reference", "cpp"])
@@ -31,10 +42,12 @@ def test_neither_autocast_nor_grad_mode_changes_a_bit(path):
 def penalised(run):
     """A chain whose branches depend on the trunk, and whose results are first derivatives."""
 
-    def first_derivatives(trunk, branches, mixers):
-        reads = run(trunk, [branch * trunk.sin() for branch in branches], mixers)
+    def first_derivatives(trunk, branches, mixers, blends=()):
+        shifted = [blend and [blend[0], blend[1] * trunk] for blend in blends]
+        reads = run(trunk, [branch * trunk.sin() for branch in branches], mixers, blends=shifted)
         loss = sum(read.sin().sum() for read in reads)
-        return list(torch.autograd.grad(loss, [trunk, *branches, *mixers[1]], create_graph=True))
+        inputs = [trunk, *branches, *mixers[1], *(tensor for blend in blends for tensor in blend)]
+        return list(torch.autograd.grad(loss, inputs, create_graph=True))
 
     return first_derivatives
 
@@ -43,9 +56,19 @@ def penalised(run):
 @pytest.mark.parametrize("mixing", MIXINGS)
 def test_second_derivatives(front, mixing):
     rule = Rule(3, mixing, 3)
-    chain = random_chain(rule, tokens=(2, 3), width=5, sites=4, dtype=torch.float64)
-    actual = results(penalised(lambda *inputs: run_ops(*inputs, rule, "reference", 3, front)), *chain)
-    assert_near(actual, results(penalised(lambda *inputs: run_definition(*inputs, rule)), *chain), 1e-10)
+    chain = with_blends(random_chain(rule, tokens=(2, 3), width=5, sites=4, dtype=torch.float64), "b-b-")
+    actual = results(penalised(functools.partial(run_ops, rule=rule, path="reference", block=3, front=front)), *chain)
+    assert_near(actual, results(penalised(functools.partial(run_definition, rule=rule)), *chain), 1e-10)
+
+
+@pytest.mark.parametrize("derivative", [torch.autograd.functional.jacobian, torch.autograd.functional.hessian])
+def test_vectorised_derivatives(derivative):
+    trunk, branches, mixers = random_chain(tokens=(2,), width=3)
+
+    def of(run):
+        return derivative(lambda trunk: run(trunk, branches, mixers)[-1].sin().sum(), trunk, vectorize=True)
+
+    assert_near([of(eager("cpp"))], [of(functools.partial(run_definition, rule=RULE))], 1e-4)
 
 
 def test_second_derivatives_under_checkpoint_and_autocast():
@@ -53,9 +76,9 @@ def test_second_derivatives_under_checkpoint_and_autocast():
 
     def run(*inputs):
         with torch.autocast("cpu"):
-            return penalised(lambda *args: checkpoint(eager("cpp"), *args, use_reentrant=False))(*inputs)
+            return penalised(functools.partial(checkpoint, eager("cpp"), use_reentrant=False))(*inputs)
 
-    expected = results(penalised(lambda *inputs: run_definition(*inputs, RULE)), *chain, dtype=torch.float64)
+    expected = results(penalised(functools.partial(run_definition, rule=RULE)), *chain, dtype=torch.float64)
     assert_near(results(run, *chain), expected, 1e-4)
 
 
@@ -72,7 +95,8 @@ class Chain(torch.nn.Module):
         self.mixers = random_chain(self.rule, width=6, sites=1)[2]
 
     def forward(self, trunk):
-        return eager("definition", self.rule)(trunk, [trunk.sin()], self.mixers)[-1]
+        blend = [torch.tensor(0.7), trunk.cos()]
+        return eager("definition", self.rule)(trunk, [trunk.sin()], self.mixers, blends=[blend])[-1]
 
 
 @pytest.mark.parametrize("mixing", MIXINGS)

@@ -11,7 +11,7 @@ import torch
 from mhc_compile import definition, ops
 from mhc_compile.definition import MIXINGS, Rule
 from mhc_compile.errors import MHCError
-from tests.kernels.contract import assert_near, check_chain, random_chain, results, run_definition, run_ops
+from tests.kernels.contract import assert_near, check_chain, random_chain, results, run_definition, run_ops, with_blends
 
 pytest.importorskip("triton")
 
@@ -108,6 +108,32 @@ def test_block_length_changes_no_gradient(monkeypatch, n, dtype):
 
 def test_a_block_longer_than_one_launch():
     check(Rule(2, "identity"), tokens=(1,), sites=step.MOST_WRITES + 1)
+
+
+@pytest.mark.parametrize(
+    ("n", "mixing", "dtype", "blends"),
+    [
+        (4, "sinkhorn", torch.bfloat16, "b-b"),
+        (3, "unconstrained", torch.float32, "bb0-"),
+        (2, "identity", torch.float32, "b0b"),
+        (5, "unconstrained", torch.float32, "bb-"),
+        (6, "identity", torch.float16, "b0"),
+    ],
+)
+def test_blends(monkeypatch, n, mixing, dtype, blends):
+    monkeypatch.setattr(step, "MOST_WRITES", 3)
+    check_chain("triton", Rule(n, mixing, 2), blends=blends, tokens=(2,), width=70, dtype=dtype, device=DEVICE)
+
+
+@pytest.mark.parametrize("n", [4, 6])
+def test_a_blend_is_rounded_with_its_write(n):
+    rule = Rule(n, iterations=1)
+    chain = random_chain(rule, tokens=(17,), width=130, sites=1, dtype=torch.bfloat16, device=DEVICE)
+    _, (branch,), (mixer, _), (blend,) = with_blends(chain, "b")
+    streams, gates = torch.randn(17, n, 130, device=DEVICE).bfloat16(), torch.rand(17, rule.gates, device=DEVICE)
+    written = path.forward(streams, branch, gates, *mixer, rule, blend)[0]
+    exact = definition.write(streams.double(), branch.double(), gates.double(), *blend).bfloat16()
+    assert (written != exact).float().mean() < 0.005
 
 
 def test_no_tokens():

@@ -4,6 +4,7 @@ A call crosses into C++ as one packed struct of addresses and sizes, which ctype
 separate arguments. ctypes releases the GIL meanwhile.
 """
 
+import itertools
 import math
 import struct
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from mhc_compile.definition import Rule
+from mhc_compile.definition import Blend, Rule
 from mhc_compile.kernels.cpp import library
 from mhc_compile.kernels.cpp.memory import empty_streams
 
@@ -27,6 +28,10 @@ def _address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
+def _addresses(blend: Blend | None) -> tuple[int, int]:
+    return (0, 0) if blend is None else (blend[0].data_ptr(), blend[1].data_ptr())
+
+
 def forward(
     streams: Tensor,
     branch: Tensor | None,
@@ -35,6 +40,7 @@ def forward(
     bias: Tensor,
     scale: Tensor,
     rule: Rule,
+    blend: Blend | None = None,
 ) -> tuple[Tensor | None, Tensor, Tensor, Tensor]:
     # Decoding calls this once per site and token, and Python is then most of the cost.
     kernels = library.load(rule.streams, rule.mixing, streams.dtype, (streams if branch is None else branch).dtype)
@@ -43,13 +49,14 @@ def forward(
     read = streams.new_empty(*tokens, width)
     next_gates, statistics = weight.new_empty(*tokens, kernels.gates), weight.new_empty(*tokens, kernels.statistics)
     call = struct.pack(
-        "15q",
+        "17q",
         streams.data_ptr(),
         width if streams.stride(-2) else 0,
         math.prod(tokens),
         width,
         _address(branch),
         _address(gates),
+        *_addresses(blend),
         weight.data_ptr(),
         bias.data_ptr(),
         scale.data_ptr(),
@@ -77,7 +84,8 @@ def backward(
     d_read: Tensor,
     d_gates: Tensor | None,
     rule: Rule,
-) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor, Tensor, Tensor]:
+    blends: Sequence[Blend | None] = (),
+) -> tuple[Tensor | None, ...]:
     kernels = library.load(rule.streams, rule.mixing, base.dtype, (branches[-1] if branches else base).dtype)
     *tokens, _, width = base.shape
     gradients = (
@@ -88,7 +96,9 @@ def backward(
         bias.new_empty(bias.shape),
         scale.new_empty(scale.shape),
     )
-    fields = (
+    own = blends[-1] if blends else None
+    d_blend = own and (own[0].new_empty(()), own[1].new_empty(own[1].shape))
+    fields = [
         base.data_ptr(),
         width if base.stride(-2) else 0,
         math.prod(tokens),
@@ -96,10 +106,12 @@ def backward(
         *map(_address, (weight, bias, scale)),
         rule.iterations,
         *map(_address, (statistics, d_written, d_read, d_gates, *gradients)),
+        *_addresses(d_blend),
         torch.get_num_threads(),
         len(branches),
-        *(tensor.data_ptr() for write in zip(branches, gates, strict=True) for tensor in write),
-    )
+    ]
+    for branch, gate, blend in itertools.zip_longest(branches, gates, blends):
+        fields += (branch.data_ptr(), gate.data_ptr(), *_addresses(blend))
     if not kernels.backward(struct.pack(f"{len(fields)}q", *fields)):
         raise MemoryError(_OUT_OF_MEMORY)
-    return gradients
+    return *gradients, *(d_blend or ())

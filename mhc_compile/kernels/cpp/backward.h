@@ -5,6 +5,11 @@
 //   Dᵢ = (r·weight)ᵢ - X'ᵢ·(d_z·z) / (N·C·rms²) + preᵢ·d_u + d_writtenᵢ
 //   d_Xⱼ = Σᵢ resᵢⱼ·Dᵢ                d_y = Σᵢ postᵢ·Dᵢ      d_postᵢ = Dᵢ·y      d_resᵢⱼ = Dᵢ·Xⱼ
 //
+// With a blend, and sᵢ = Σⱼ resᵢⱼ:
+//
+//   d_factor = Σᵢⱼ resᵢⱼ·Dᵢ·Xⱼ        d_shift = Σᵢ sᵢ·Dᵢ
+//   d_Xⱼ = factor·Σᵢ resᵢⱼ·Dᵢ         d_resᵢⱼ = factor·Dᵢ·Xⱼ + Dᵢ·shift
+//
 // Shapes are those of forward.h. A thread owns a run of tokens and takes TILE of them at a time through all
 // stages, so with k writes (3N + k + 2)·C values a token cross the memory bus. Each thread sums a mixer gradient
 // of its own, and these are added in a fixed order. Sums are float32.
@@ -14,12 +19,7 @@
 #include "panels.h"
 #include "streams.h"
 
-struct SavedWrite {
-  const Branch* branch;
-  const float* gates;
-};
-
-// Eight bytes a field, in the order that __init__.py packs them. `write_count` SavedWrites follow it.
+// Eight bytes a field, in the order that __init__.py packs them. `write_count` of `Write` follow it.
 struct BackwardCall {
   Streams base;
   Mixer mixer;
@@ -28,26 +28,31 @@ struct BackwardCall {
   const float* d_next_gates;
   Stream* d_streams;
   Branch* d_branch;
-  float *d_gates, *d_weight, *d_bias, *d_scale;
+  float *d_gates, *d_weight, *d_bias, *d_scale, *d_factor;
+  Stream* d_shift;
   int64_t threads, write_count;
 
-  const SavedWrite& saved(int64_t k) const { return ((const SavedWrite*)(this + 1))[k]; }
+  const Write& saved(int64_t k) const { return ((const Write*)(this + 1))[k]; }
+  bool needs_before() const { return MIXES || d_shift; }
 };
 
 class Backward {
  public:
   float* d_weight;  // in panels
   Vec d_bias[ROWS] = {}, d_scale[3] = {};
+  double d_factor = 0;
 
   Backward(const BackwardCall& call, Scratch& scratch)
       : call(call),
         width(call.base.width),
-        before(scratch, MIXES ? TILE : 0, width),
+        before(scratch, call.needs_before() ? TILE : 0, width),
         after(scratch, TILE, width, PANEL) {
     d_weight = scratch.take<float>(panel_count(width) * PANEL_SIZE);
     history = scratch.take<Vec>(history_size(call.mixer.iterations));
     posts = scratch.take<float>(call.write_count * N);
+    shares = scratch.take<float>(call.write_count * N);
     branches = scratch.take<const Branch*>(call.write_count);
+    shifts = scratch.take<const Stream*>(call.write_count);
   }
 
   void run(Range tokens, const float* weight) {
@@ -68,8 +73,9 @@ class Backward {
   int64_t width;
   Tile before, after;  // X, and X' until D replaces it
   Vec* history;
-  float* posts;
+  float *posts, *shares;
   const Branch** branches;
+  const Stream** shifts;
   float pre[TILE][N], d_pre[TILE][N];
   float d_raw[TILE][PANEL_ROWS] = {};  // r, in the free rows
   float d_norm[TILE] = {};             // the factor of X' in D
@@ -85,6 +91,7 @@ class Backward {
     for (int64_t k = 0; k < call.write_count; k++) {
       ahead.add(call.saved(k).gates, GATES, next);
       ahead.add(call.saved(k).branch, width, next);
+      ahead.add(call.saved(k).shift, width, next);
     }
     ahead.add(call.d_written, N * width, tile);
     return ahead;
@@ -92,7 +99,8 @@ class Backward {
 
   // The first `count` writes to a token as one, by multiplying their matrices from the last to the first.
   Writes compose(int64_t token, int64_t count, float* res) {
-    float product[N][N] = {};
+    float product[N][N] = {}, factor = 1;
+    int64_t blends = 0;
     for (int i = 0; i < N; i++) product[i][i] = 1;
     for (int64_t k = count - 1; k >= 0; k--) {
       const float* gates = call.saved(k).gates + token * GATES;
@@ -106,18 +114,22 @@ class Backward {
           }
           memcpy(product[i], row, sizeof row);
         }
-        posts[k * N + i] = post;
+        posts[k * N + i] = factor * post;
       }
+      if (!call.saved(k).shift) continue;
+      for (int i = 0; i < N; i++) {
+        float share = 0;
+        for (int j = 0; j < N; j++) share += product[i][j];
+        shares[blends * N + i] = factor * share;
+      }
+      shifts[blends++] = call.saved(k).shift + token * width;
+      factor *= *call.saved(k).factor;
     }
     memcpy(res, product, sizeof product);
-    return {res, posts, branches, count};
+    return {res, posts, branches, count, shares, shifts, blends, factor};
   }
 
-  Writes single(int64_t token, int64_t k) {
-    const float* gates = call.saved(k).gates + token * GATES;
-    branches[0] = call.saved(k).branch + token * width;
-    return {gates + N, gates, branches, 1};
-  }
+  TokenWrite single(int64_t token, int64_t k) const { return {call.saved(k), token, width}; }
 
   template <bool MATRIX, class T>
   NOINLINE void replay(float* out, const T* streams, int64_t stride, Writes writes) {
@@ -145,18 +157,19 @@ class Backward {
     constexpr bool COMPOSES = sizeof(Stream) == sizeof(float);
     const Stream* base = call.base.token(token);
     int64_t base_stride = call.base.stream_stride, last = call.write_count - 1;
-    float res[N * N], *streams = (MIXES ? before : after).token(t);
-    if (last < 0 || (COMPOSES && !MIXES))
+    float res[N * N], *streams = (call.needs_before() ? before : after).token(t);
+    if (last < 0 || (COMPOSES && !call.needs_before()))
       return replay_last<false>(token, t, base, base_stride, compose(token, last + 1, res));
     if (last == 0) {
       replay<false>(streams, base, base_stride, {});
     } else if constexpr (COMPOSES) {
       replay<MIXES>(streams, base, base_stride, compose(token, last, res));
     } else {
-      replay<MIXES>(streams, base, base_stride, single(token, 0));
-      for (int64_t k = 1; k < last; k++) replay<MIXES>(streams, streams, after.stream_stride, single(token, k));
+      replay<MIXES>(streams, base, base_stride, single(token, 0).writes());
+      for (int64_t k = 1; k < last; k++)
+        replay<MIXES>(streams, streams, after.stream_stride, single(token, k).writes());
     }
-    replay_last<MIXES>(token, t, streams, after.stream_stride, single(token, last));
+    replay_last<MIXES>(token, t, streams, after.stream_stride, single(token, last).writes());
   }
 
   // Fills pre, d_raw and d_norm.
@@ -226,9 +239,15 @@ class Backward {
       return;
     }
 
-    const SavedWrite& own = call.saved(call.write_count - 1);
-    const float* gates = own.gates + token * GATES;
-    const Branch* branch = own.branch + token * width;
+    TokenWrite own = single(token, call.write_count - 1);
+    const Branch* branch = own.branch;
+    const float *gates = own.gates, *res = gates + N;
+    float scaled[N * N];
+    if (MIXES && own.shift) {
+      for (int k = 0; k < GATES - N; k++) scaled[k] = own.factor * res[k];
+      res = scaled;
+    }
+    bool keeps_d = call.needs_before();
     Branch* d_branch = call.d_branch + token * width;
     Vec d_gates[GATES] = {}, d_post[N] = {};
     uncached &= sizeof(Branch) < sizeof(float) || call.base.pass_caches_by(d_branch);
@@ -239,7 +258,7 @@ class Backward {
         UNROLL for (int u = 0; u < U; u++) {
           d[i][u] = complete(i, column + u * LANES, step);
           d_post[i] += d[i][u] * step.get(branch + column + u * LANES);
-          if (MIXES) store(d_after + i * stride + column + u * LANES, d[i][u]);
+          if (keeps_d) store(d_after + i * stride + column + u * LANES, d[i][u]);
           else step.put(d_streams + i * width + column + u * LANES, d[i][u]);
         }
       }
@@ -252,7 +271,7 @@ class Backward {
       };
       put_sum(d_branch, gates, 1);
       if constexpr (MIXES)
-        UNROLL_STREAMS for (int j = 0; j < N; j++) put_sum(d_streams + j * width, gates + N + j, N);
+        UNROLL_STREAMS for (int j = 0; j < N; j++) put_sum(d_streams + j * width, res + j, N);
     });
     UNROLL for (int i = 0; i < N; i++) d_gates[i] = d_post[i];
     if constexpr (MIXES)
@@ -263,6 +282,37 @@ class Backward {
         });
       });
     for (int k = 0; k < GATES; k++) call.d_gates[token * GATES + k] = sum(d_gates[k]);
+    if (own.shift) blend_backward(token, t, own, uncached);
+  }
+
+  // What a blend adds to `write_backward`, which has left D in `after` and Dᵢ·Xⱼ in d_res.
+  NOINLINE void blend_backward(int64_t token, int t, TokenWrite own, bool uncached) {
+    int64_t width = this->width, stride = after.stream_stride;
+    const float *d_after = after.token(t), *streams = before.token(t);
+    Stream *d_shift = call.d_shift + token * width, *d_streams = call.d_streams + token * N * width;
+    Vec dots[N] = {};  // of Dᵢ with the shift or, where there is no matrix, with Xᵢ
+    along<1>(width, uncached && call.base.pass_caches_by(d_shift), [&](int64_t column, auto step) INLINE_LAMBDA {
+      Vec total = {};
+      UNROLL for (int i = 0; i < N; i++) {
+        Vec d = load(d_after + i * stride + column);
+        total += own.shares[i] * d;
+        dots[i] += d * (MIXES ? step.get(own.shift + column) : load(streams + i * stride + column));
+        if (!MIXES) step.put(d_streams + i * width + column, own.factor * d);
+      }
+      step.put(d_shift + column, total);
+    });
+    for (int i = 0; i < N; i++) {
+      float dot = sum(dots[i]);
+      if constexpr (MIXES) {
+        float* d_res = call.d_gates + token * GATES + N + i * N;
+        for (int j = 0; j < N; j++) {
+          d_factor += own.gates[N + i * N + j] * d_res[j];
+          d_res[j] = own.factor * d_res[j] + dot;
+        }
+      } else {
+        d_factor += dot;
+      }
+    }
   }
 };
 
@@ -275,6 +325,7 @@ inline bool backward(const BackwardCall& call) {
   if (!weight || !scratch.allocate(workers, parts, call)) return false;
   prefer_huge_pages(call.d_streams, call.base.bytes());
   prefer_huge_pages(call.d_branch, call.base.tokens * width * sizeof(Branch));
+  prefer_huge_pages(call.d_shift, call.base.bytes() / N);
 
   in_parallel(parts, [&](int part) { pack_weight(weight, call.mixer.weight, share_of(panels, part, parts), width); });
   in_parallel(parts, [&](int part) { workers[part].run(share_of(call.base.tokens, part, parts), weight); });
@@ -289,8 +340,10 @@ inline bool backward(const BackwardCall& call) {
   for (int k = 1; k < parts; k++) {
     for (int row = 0; row < ROWS; row++) workers[0].d_bias[row] += workers[k].d_bias[row];
     for (int group = 0; group < 3; group++) workers[0].d_scale[group] += workers[k].d_scale[group];
+    workers[0].d_factor += workers[k].d_factor;
   }
   for (int row = 0; row < ROWS; row++) call.d_bias[row] = sum(workers[0].d_bias[row]);
   for (int group = 0; group < 3; group++) call.d_scale[group] = sum(workers[0].d_scale[group]);
+  if (call.d_factor) *call.d_factor = workers[0].d_factor;
   return true;
 }

@@ -3,7 +3,9 @@
 //   X'ᵢ = Σⱼ resᵢⱼ·Xⱼ + postᵢ·y        z = weight·vec(X') / rms(X')
 //   pre, gates = coefficients(z)       u = Σᵢ preᵢ·X'ᵢ
 //
-// Shapes: X and X' [T, N, C]; y and u [T, C]; gates [T, GATES]; weight [ROWS, N·C]; statistics [T, ROWS + 1].
+// With a blend, factor·Xⱼ + shift stands in for Xⱼ, which moves C more values a token.
+// Shapes: X and X' [T, N, C]; y, shift and u [T, C]; gates [T, GATES]; weight [ROWS, N·C];
+// statistics [T, ROWS + 1].
 // A thread owns a run of tokens and takes TILE of them at a time through all stages, so each value of X, y, X'
 // and u crosses the memory bus once: (2N + 2)·C a token. Sums are float32, and X' is rounded before it is read.
 #pragma once
@@ -14,8 +16,7 @@
 // Eight bytes a field, in the order that __init__.py packs them.
 struct ForwardCall {
   Streams streams;
-  const Branch* branch;
-  const float* gates;
+  Write own;
   Mixer mixer;
   Stream *written, *read;
   float *next_gates, *statistics;
@@ -34,9 +35,10 @@ class Forward {
       int count = lesser(TILE, tokens.end - first);
       Range next = {first + count, lesser(first + count + TILE, tokens.end)};
       Prefetcher ahead;
-      ahead.add(call.gates, GATES, next);
+      ahead.add(call.own.gates, GATES, next);
       ahead.add(call.streams.data, call.streams.token_stride(), next);
-      ahead.add(call.branch, width, next);
+      ahead.add(call.own.branch, width, next);
+      ahead.add(call.own.shift, width, next);
 
       for (int t = 0; t < count; t++) write_token(first + t, t);
       project(count, ahead);
@@ -62,12 +64,11 @@ class Forward {
       store(kept + i * kept_stride + column, x);
       squares[i] += x * x;
     };
-    if (call.branch) {
-      const Branch* branch = call.branch + token * width;
-      const float* gates = call.gates + token * GATES;
+    if (call.own.branch) {
+      TokenWrite own(call.own, token, width);
       Stream* written = call.written + token * N * width;
       bool uncached = streams.pass_caches_by(call.written);
-      write<MIXES>(streams.token(token), streams.stream_stride, {gates + N, gates, &branch, 1}, width, uncached,
+      write<MIXES>(streams.token(token), streams.stream_stride, own.writes(), width, uncached,
                    [&](int i, int64_t column, auto step, Vec x) INLINE_LAMBDA {
                      keep(i, column, step, x);
                      step.put(written + i * width + column, x);

@@ -53,11 +53,44 @@ struct Tile {
   float* token(int64_t t) const { return data + t * token_stride; }
 };
 
-// One or more writes to one token: X'ᵢ = Σⱼ res[i, j]·Xⱼ + Σₖ posts[k, i]·branches[k].
+// A write to all tokens. Without a blend, `factor` and `shift` are null.
+struct Write {
+  const Branch* branch;
+  const float *gates, *factor;
+  const Stream* shift;
+};
+
+// One or more writes to one token:
+// X'ᵢ = factor·Σⱼ res[i, j]·Xⱼ + Σₖ shares[k, i]·shifts[k] + Σₖ posts[k, i]·branches[k].
 struct Writes {
   const float *res, *posts;
   const Branch* const* branches;
   int64_t count;
+  const float* shares = nullptr;
+  const Stream* const* shifts = nullptr;
+  int64_t blends = 0;
+  float factor = 1;
+};
+
+// A write to one token. Each stream's share of the shift is the sum of its row of res.
+struct TokenWrite {
+  const Branch* branch;
+  const float* gates;
+  const Stream* shift = nullptr;
+  float factor = 1, shares[N];
+
+  TokenWrite(const Write& all, int64_t token, int64_t width)
+      : branch(all.branch + token * width), gates(all.gates + token * GATES) {
+    if (!all.shift) return;
+    shift = all.shift + token * width;
+    factor = *all.factor;
+    for (int i = 0; i < N; i++) {
+      shares[i] = MIXES ? 0 : 1;
+      if constexpr (MIXES)
+        for (int j = 0; j < N; j++) shares[i] += gates[N + i * N + j];
+    }
+  }
+  Writes writes() const { return {gates + N, gates, &branch, 1, shares, &shift, shift != nullptr, factor}; }
 };
 
 // Hands each vector of X', rounded to the streams' dtype, to sink(i, column, step, value). Without MATRIX,
@@ -80,6 +113,13 @@ INLINE void write(const T* streams, int64_t stride, Writes writes, int64_t width
       UNROLL for (int i = 0; i < N; i++) {
         UNROLL for (int u = 0; u < U; u++) out[i][u] = step.get(streams + i * stride + column + u * LANES);
       }
+    }
+    if (writes.blends) {
+      // Adding zero leaves the compiler one way to fuse the products, so that a replay rounds as the forward did.
+      UNROLL for (int i = 0; i < N; i++) {
+        UNROLL for (int u = 0; u < U; u++) out[i][u] = Vec{} + writes.factor * out[i][u];
+      }
+      for (int64_t k = 0; k < writes.blends; k++) add(writes.shifts[k], writes.shares + k * N, 1);
     }
     for (int64_t k = 0; k < writes.count; k++) add(writes.branches[k], writes.posts + k * N, 1);
     UNROLL for (int i = 0; i < N; i++) {

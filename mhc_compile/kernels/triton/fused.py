@@ -1,6 +1,7 @@
 """The sweeps over two to four streams, each of which is a tile in registers.
 
 NP is n, padded to a power of two. ``distinct`` is 0 where the streams are n copies of one tensor, else 1.
+A write without a blend has None for its shift, and compiles to no code for one.
 """
 
 # Triton grows a tuple as it unrolls a loop, and takes an annotated assignment for a constant.
@@ -54,6 +55,15 @@ def _load_weight(
 
 
 @triton.jit
+def _blend(x: tl.tuple, factor: tl.tensor, shift: tl.tensor) -> tl.tuple:
+    """``Bᵢ = factor·Xᵢ + shift``."""
+    blended = ()
+    for i in tl.static_range(len(x)):
+        blended += (tl.fma(factor, x[i], shift.to(tl.float32)),)
+    return blended
+
+
+@triton.jit
 def _write(x: tl.tuple, y: tl.tensor, gate: tl.tuple, DTYPE: tl.constexpr, PTX: tl.constexpr) -> tl.tuple:
     """``X'ᵢ = Σⱼ resᵢⱼ·Xⱼ + postᵢ·y``, rounded. Explicit FMAs make every replay equal the forward in each bit."""
     N: tl.constexpr = len(x)
@@ -64,20 +74,20 @@ def _write(x: tl.tuple, y: tl.tensor, gate: tl.tuple, DTYPE: tl.constexpr, PTX: 
     return written
 
 
-@triton.jit(do_not_specialize=["distinct", "tokens", "steps"])
+@triton.jit(do_not_specialize=["distinct", "tokens", "steps"], do_not_specialize_on_alignment=["blend_factor"])
 def write_project(
-    streams: tl.tensor, branch: tl.tensor, gates: tl.tensor, weight: tl.tensor,
-    written: tl.tensor, partial: tl.tensor, distinct: tl.tensor, tokens: tl.tensor, steps: tl.tensor,
+    streams: tl.tensor, branch: tl.tensor, gates: tl.tensor, blend_factor: tl.tensor, shift: tl.tensor,
+    weight: tl.tensor, written: tl.tensor, partial: tl.tensor, distinct: tl.tensor, tokens: tl.tensor, steps: tl.tensor,
     N: tl.constexpr, C: tl.constexpr, GATES: tl.constexpr, ROWS: tl.constexpr, NP: tl.constexpr,
     BT: tl.constexpr, BC: tl.constexpr, BR: tl.constexpr, GROUPS: tl.constexpr, STAGES: tl.constexpr,
     PRECISION: tl.constexpr, PTX: tl.constexpr,
 ) -> None:  # fmt: skip
     """``X' = write(X, y)``, if there is a branch, and parts of ``weight · vec(X')`` and ``Σ X'²``.
 
-    Shapes: streams and written ``[T, N, C]``, branch ``[T, C]``, partial ``[parts, T, ROWS + 1]``.
+    Shapes: streams and written ``[T, N, C]``, branch and shift ``[T, C]``, partial ``[parts, T, ROWS + 1]``.
     A program takes BT tokens along ``steps`` tiles of BC columns. The dot is batched over GROUPS slices of
     its depth, one for each warp, so that no two warps fetch the same operand from shared memory.
-    Moves ``(2N + 1)·C`` values a token. Accumulates in float32.
+    Moves ``(2N + 1)·C`` values a token, and C more for a blend. Accumulates in float32.
     """
     DEPTH: tl.constexpr = NP * BC // GROUPS
     WORD: tl.constexpr = 128 // streams.dtype.element_ty.primitive_bitwidth  # neighbours that one thread holds
@@ -97,6 +107,8 @@ def write_project(
         x = _load_streams(streams, distinct, token, column, mask, N, C)
         if branch is not None:
             y = tl.load(branch + token * C + column, mask, other=0.0).to(tl.float32)
+            if shift is not None:
+                x = _blend(x, tl.load(blend_factor), tl.load(shift + token * C + column, mask, other=0.0))
             x = _write(x, y, gate, streams.dtype.element_ty, PTX)
             _store_streams(written, x, token, column, mask, C)
         squares += tl.sum(weighted_sum(x, x, 0, 1).reshape(1, BT, BC // WORD, WORD), 3)
@@ -109,10 +121,10 @@ def write_project(
     tl.store(out + ROWS, tl.sum(squares, 2, keep_dims=True), live)
 
 
-@triton.jit(do_not_specialize=["distinct", "tokens"])
+@triton.jit(do_not_specialize=["distinct", "tokens"], do_not_specialize_on_alignment=["blend_factors"])
 def replay(
-    base: tl.tensor, branches: tl.tuple, gates: tl.tuple, d_read: tl.tensor,
-    before: tl.tensor, d_pre: tl.tensor, distinct: tl.tensor, tokens: tl.tensor,
+    base: tl.tensor, branches: tl.tuple, gates: tl.tuple, blend_factors: tl.tensor, shifts: tl.tuple,
+    d_read: tl.tensor, before: tl.tensor, d_pre: tl.tensor, distinct: tl.tensor, tokens: tl.tensor,
     N: tl.constexpr, C: tl.constexpr, GATES: tl.constexpr, NP: tl.constexpr,
     BT: tl.constexpr, BC: tl.constexpr, PTX: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -120,7 +132,7 @@ def replay(
 
     Shapes: base and before ``[T, N, C]``, each branch and d_read ``[T, C]``, d_pre ``[C / BC, T, N]``.
     A program takes one tile of BT tokens and BC columns.
-    Moves ``(N + writes + 1)·C`` values a token, and ``N·C`` more for ``before``. Accumulates in float32.
+    Moves ``(N + writes + blends + 1)·C`` values a token, and ``N·C`` more for ``before``. Accumulates in float32.
     """
     part = tl.program_id(0) % tl.cdiv(C, BC)
     token, live = token_span(tl.program_id(0) // tl.cdiv(C, BC), tokens, BT)
@@ -136,6 +148,8 @@ def replay(
         gate = load_row(gates[k] + token * GATES, live, GATES, 4)
         if before is not None and k == len(branches) - 1:
             _store_streams(before, x, token, column, mask, C)
+        if shifts[k] is not None:
+            x = _blend(x, tl.load(blend_factors + k), tl.load(shifts[k] + token * C + column, mask, other=0.0))
         x = _write(x, ys[k].to(tl.float32), gate, base.dtype.element_ty, PTX)
 
     i = tl.arange(0, NP)[:, None, None]
@@ -143,12 +157,12 @@ def replay(
     tl.store(d_pre + (part.to(tl.int64) * tokens + token) * N + i, totals, live & (i < N))
 
 
-@triton.jit(do_not_specialize=["distinct", "tokens", "steps"])
+@triton.jit(do_not_specialize=["distinct", "tokens", "steps"], do_not_specialize_on_alignment=["blend_factors"])
 def gradients(
-    base: tl.tensor, branches: tl.tuple, gates: tl.tuple, weight: tl.tensor, factors: tl.tensor,
-    d_written: tl.tensor, d_read: tl.tensor,
+    base: tl.tensor, branches: tl.tuple, gates: tl.tuple, blend_factors: tl.tensor, shifts: tl.tuple,
+    weight: tl.tensor, factors: tl.tensor, d_written: tl.tensor, d_read: tl.tensor,
     d_streams: tl.tensor, d_branch: tl.tensor, d_gates: tl.tensor, d_weight: tl.tensor,
-    distinct: tl.tensor, tokens: tl.tensor, steps: tl.tensor,
+    d_factor: tl.tensor, d_shift: tl.tensor, distinct: tl.tensor, tokens: tl.tensor, steps: tl.tensor,
     N: tl.constexpr, C: tl.constexpr, GATES: tl.constexpr, ROWS: tl.constexpr, FACTORS: tl.constexpr,
     NP: tl.constexpr, BT: tl.constexpr, BC: tl.constexpr, BR: tl.constexpr, BG: tl.constexpr, STAGES: tl.constexpr,
     PRECISION: tl.constexpr, PTX: tl.constexpr,
@@ -156,10 +170,11 @@ def gradients(
     """Redo the writes, then pull ``G = d_written + pre ⊗ du + d_raw·weight - shrink·X'`` back through the last.
 
     ``dX = resᵀ·G``, ``dy = post·G``, and parts of ``d_post = G·y``, ``d_res = G·Xᵀ``, ``d_weight = d_rawᵀ·X'``.
-    Shapes: factors ``[T, FACTORS]`` (d_raw, pre, shrink), d_gates ``[C / BC, T, GATES]``, d_weight
-    ``[parts, ROWS, N·C]``. ``base`` may be ``d_streams`` itself: a value is loaded before it is replaced.
+    After a blend, X there is ``B``: ``dX = factor·dB``, ``d_shift = Σⱼ dBⱼ``, and parts of ``d_factor = Σⱼ dBⱼ·Xⱼ``.
+    Shapes: d_factor ``[C / BC, T]``, factors ``[T, FACTORS]`` (d_raw, pre, shrink), d_gates ``[C / BC, T, GATES]``,
+    d_weight ``[parts, ROWS, N·C]``. ``base`` may be ``d_streams`` itself: a value is loaded before it is replaced.
     A program takes BC columns of every stream along ``steps`` tiles of BT tokens.
-    Moves ``(3N + writes + 2)·C`` values a token. Accumulates in float32.
+    Moves ``(3N + writes + blends + 2)·C`` values a token, and C more for ``d_shift``. Accumulates in float32.
     """
     WRITES: tl.constexpr = len(branches)
     tile, part = tl.program_id(0), tl.program_id(1)
@@ -176,8 +191,11 @@ def gradients(
         for k in tl.static_range(WRITES):
             y = tl.load(branches[k] + token * C + column, mask, other=0.0).to(tl.float32)
             gate = load_row(gates[k] + token * GATES, live, GATES, BG)
-            before = after
-            after = _write(before, y, gate, base.dtype.element_ty, PTX)
+            before, blended = after, after
+            if shifts[k] is not None:
+                factor = tl.load(blend_factors + k)
+                blended = _blend(before, factor, tl.load(shifts[k] + token * C + column, mask, other=0.0))
+            after = _write(blended, y, gate, base.dtype.element_ty, PTX)
 
         d_raw = tl.sum(tl.load(factors + token * FACTORS + row, live & (row < ROWS), other=0.0), 0)
         deep = tl.sum(stack(after, NP).reshape(1, NP, BT, BC), 0).permute(0, 2, 1).reshape(NP * BC, BT)
@@ -196,14 +214,28 @@ def gradients(
         if WRITES > 0:
             tl.store(d_branch + token * C + column, weighted_sum(g, gate, 0, 1), mask)
             own = d_gates + (tile.to(tl.int64) * tokens + token) * GATES
-            _store_gate_gradients(own, live, g, before, y, GATES, BG)
+            _store_gate_gradients(own, live, g, blended, y, GATES, BG)
+        d_blended = ()
         for j in tl.static_range(N):
             d_x = weighted_sum(g, gate, N + j, N) if WRITES > 0 and GATES > N else g[j]
-            tl.store(d_streams + (token * N + j) * C + column, d_x, mask)
+            tl.store(d_streams + (token * N + j) * C + column, d_x if d_shift is None else factor * d_x, mask)
+            d_blended += (d_x,)
+        if d_shift is not None:
+            tl.store(d_shift + token * C + column, _total(d_blended), mask)
+            along = tl.sum(weighted_sum(d_blended, before, 0, 1), 2, keep_dims=True)
+            tl.store(d_factor + tile.to(tl.int64) * tokens + token, along, live)
 
     i, down = tl.arange(0, NP)[:, None, None], tile * BC + tl.arange(0, BC)[None, :, None]
     out = d_weight + part.to(tl.int64) * (ROWS * N * C) + (row * N + i) * C + down
     tl.store(out, d_w.reshape(NP, BC, BR), (row < ROWS) & (i < N) & (down < C))
+
+
+@triton.jit
+def _total(tiles: tl.tuple) -> tl.tensor:
+    total = tiles[0]
+    for i in tl.static_range(1, len(tiles)):
+        total += tiles[i]
+    return total
 
 
 @triton.jit

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mhc_compile.definition import Rule
+from mhc_compile.definition import Blend, Rule
 from mhc_compile.kernels.triton import coefficients, fused, runtime, sums, tiles, wide
 from mhc_compile.kernels.triton.tiles import Tile, ceil_div, padded
 
@@ -27,10 +27,31 @@ class _Writes(NamedTuple):
     base: Tensor
     branches: tuple[Tensor, ...]
     gates: tuple[Tensor, ...]
+    blend_factors: Tensor | None
+    """One for each write, if any has a shift."""
+    shifts: tuple[Tensor | None, ...]
 
-    def resumed(self, streams: Tensor, index: int) -> "_Writes":
-        """The writes from ``index`` on, given the streams that they start from."""
-        return _Writes(streams, self.branches[index:], self.gates[index:])
+    @classmethod
+    def of(
+        cls, base: Tensor, branches: Sequence[Tensor], gates: Sequence[Tensor], blends: Sequence[Blend | None]
+    ) -> "_Writes":
+        present = next(filter(None, blends), None)
+        if present is None:
+            return cls(base, tuple(branches), tuple(gates), None, (None,) * len(branches))
+        # One tensor, since Triton would compile a variant for each alignment of the factors in a tuple.
+        factors = torch.stack([(blend or present)[0] for blend in blends]) if len(blends) > 1 else present[0][None]
+        return cls(base, tuple(branches), tuple(gates), factors, tuple(blend[1] if blend else None for blend in blends))
+
+    def part(self, streams: Tensor, start: int, stop: int | None = None) -> "_Writes":
+        """Some of the writes, given the streams that they start from."""
+        span, factors = slice(start, stop), self.blend_factors
+        if factors is not None:
+            factors = factors[span] if any(shift is not None for shift in self.shifts[span]) else None
+        return _Writes(streams, self.branches[span], self.gates[span], factors, self.shifts[span])
+
+    @property
+    def ends_blended(self) -> bool:
+        return bool(self.shifts) and self.shifts[-1] is not None
 
 
 def _distinct(streams: Tensor) -> int:
@@ -81,21 +102,22 @@ def forward(
     bias: Tensor,
     scale: Tensor,
     rule: Rule,
+    blend: Blend | None = None,
 ) -> tuple[Tensor | None, Tensor, Tensor, Tensor]:
     step = _Step(streams, rule)
     written = None if branch is None else step.new_streams()
     after = streams if written is None else written
     if step.is_wide:
         if branch is not None and gates is not None:
-            _replay_wide(step, _Writes(streams, (branch,), (gates,)), after=written)
+            _replay_wide(step, _Writes.of(streams, [branch], [gates], [blend]), after=written)
         partial = _project(step, after.contiguous(), weight)
     else:
-        partial = _write_project(step, streams, branch, gates, weight, written)
+        partial = _write_project(step, streams, (branch, gates, *(blend or (None, None))), weight, written)
     return written, *_read(step, after, partial, bias, scale)
 
 
 def _write_project(
-    step: _Step, streams: Tensor, branch: Tensor | None, gates: Tensor | None, weight: Tensor, written: Tensor | None
+    step: _Step, streams: Tensor, write: Sequence[Tensor | None], weight: Tensor, written: Tensor | None
 ) -> Tensor:
     tile = step.tile("write_project")
     if step.width % 8:  # such rows are loaded in small pieces, whose addresses would not fit in registers
@@ -106,7 +128,7 @@ def _write_project(
     groups = max(step.side, min(tile.warps, step.side * tile.columns // 16))  # a dot is at least 16 deep
     step.launch(
         fused.write_project, (token_tiles, parts),
-        streams, branch, gates, weight, written, partial, _distinct(streams), step.tokens, steps,
+        streams, *write, weight, written, partial, _distinct(streams), step.tokens, steps,
         **step.sizes, ROWS=step.rows, NP=step.side, BT=tile.tokens, BC=tile.columns, BR=padded(step.rows, 16),
         GROUPS=groups, STAGES=tile.stages, PRECISION=step.precision, PTX=step.ptx, num_warps=tile.warps,
     )  # fmt: skip
@@ -140,18 +162,21 @@ def backward(
     d_read: Tensor,
     d_gates: Tensor | None,
     rule: Rule,
-) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor, Tensor, Tensor]:
+    blends: Sequence[Blend | None] = (),
+) -> tuple[Tensor | None, ...]:
     step = _Step(base, rule)
-    writes = _Writes(base, tuple(branches), tuple(gates))
+    writes = _Writes.of(base, branches, gates, blends)
     while len(writes.branches) > MOST_WRITES:
-        stretch = _Writes(writes.base, writes.branches[:MOST_WRITES], writes.gates[:MOST_WRITES])
+        stretch = writes.part(writes.base, 0, MOST_WRITES)
         rebuilt = step.new_streams()
         (_replay_wide if step.is_wide else _replay)(step, stretch, d_read, rebuilt)
-        writes = writes.resumed(rebuilt, MOST_WRITES - 1)
+        writes = writes.part(rebuilt, MOST_WRITES - 1)
 
     d_branch = torch.empty_like(branches[-1], memory_format=torch.contiguous_format) if branches else None
+    d_shift = base.new_empty(d_read.shape) if writes.ends_blended else None
+    only_adds = rule.mixing == "identity" and d_shift is None
     if step.is_wide:
-        before = step.new_streams() if len(writes.branches) > 1 and rule.mixing != "identity" else None
+        before = step.new_streams() if len(writes.branches) > 1 and not only_adds else None
         written = step.new_streams() if branches else None
         d_pre = _replay_wide(step, writes, d_read, before, written)
     else:
@@ -159,7 +184,7 @@ def backward(
         before = d_streams if len(writes.branches) > MOST_WRITES_TWICE else None
         d_pre = _replay(step, writes, d_read, before)
     if before is not None:
-        writes = writes.resumed(before, -1)
+        writes = writes.part(before, -1)
 
     factors, *partials = _coefficient_gradients(step, statistics, bias, scale, d_pre, d_gates)
     if step.is_wide:
@@ -167,13 +192,14 @@ def backward(
         partials.append(_weight_gradient(step, after, factors))
         d_streams = _read_gradient(step, after, weight, factors, d_written, d_read)
         if d_branch is not None:
-            d_after, d_streams = d_streams, d_streams if rule.mixing == "identity" else after
-            partials.append(_write_gradients(step, writes, d_after, d_streams, d_branch))
+            d_after, d_streams = d_streams, d_streams if only_adds else after
+            partials += _write_gradients(step, writes, d_after, d_streams, d_branch, d_shift)
     else:
-        partials += _gradients(step, writes, weight, factors, d_written, d_read, d_streams, d_branch)
+        partials += _gradients(step, writes, weight, factors, d_written, d_read, d_streams, d_branch, d_shift)
 
+    d_blend = () if d_shift is None else (partials.pop().sum(), d_shift)
     d_scale, d_bias, d_weight, *d_gate = _add_partials(step, partials, [scale, bias, weight, *gates[-1:]])
-    return d_streams, d_branch, d_gate[0] if d_gate else None, d_weight, d_bias, d_scale
+    return d_streams, d_branch, d_gate[0] if d_gate else None, d_weight, d_bias, d_scale, *d_blend
 
 
 def _replay(step: _Step, writes: _Writes, d_read: Tensor, before: Tensor | None) -> Tensor:
@@ -213,21 +239,24 @@ def _gradients(
     d_read: Tensor,
     d_streams: Tensor,
     d_branch: Tensor | None,
+    d_shift: Tensor | None,
 ) -> list[Tensor]:
+    """The partial gradients of the weight and, where the step has them, of the gates and the blend's factor."""
     tile = step.tile("gradients")
     column_tiles = ceil_div(step.width, tile.columns)
     parts, steps = tiles.split(ceil_div(step.tokens, tile.tokens), column_tiles, tile.programs * step.chip.processors)
     d_weight = step.floats(parts, *weight.shape)
     d_gates = None if d_branch is None else step.floats(column_tiles, step.tokens, step.rule.gates)
+    d_factor = None if d_shift is None else step.floats(column_tiles, step.tokens)
     step.launch(
         fused.gradients, (column_tiles, parts),
-        *writes, weight, factors, d_written, d_read, d_streams, d_branch, d_gates, d_weight,
+        *writes, weight, factors, d_written, d_read, d_streams, d_branch, d_gates, d_weight, d_factor, d_shift,
         _distinct(writes.base), step.tokens, steps,
         **step.sizes, ROWS=step.rows, FACTORS=step.factors, NP=step.side, PRECISION=step.precision,
         BT=tile.tokens, BC=tile.columns, BR=padded(step.rows, 16), BG=padded(step.rule.gates),
         STAGES=tile.stages, PTX=step.ptx, num_warps=tile.warps,
     )  # fmt: skip
-    return [d_weight] if d_gates is None else [d_weight, d_gates]
+    return [partial for partial in (d_weight, d_gates, d_factor) if partial is not None]
 
 
 def _add_partials(step: _Step, partials: list[Tensor], likes: list[Tensor]) -> list[Tensor]:
@@ -296,12 +325,16 @@ def _read_gradient(
     return d_after
 
 
-def _write_gradients(step: _Step, writes: _Writes, d_after: Tensor, d_streams: Tensor, d_branch: Tensor) -> Tensor:
+def _write_gradients(
+    step: _Step, writes: _Writes, d_after: Tensor, d_streams: Tensor, d_branch: Tensor, d_shift: Tensor | None
+) -> list[Tensor]:
     d_gates = step.floats(ceil_div(step.width, _WIDE_SPAN), step.tokens, step.rule.gates)
+    d_factor = None if d_shift is None else step.floats(len(d_gates), step.tokens)
+    before, (branch,), (gates,), factor, (shift,) = writes.part(writes.base, -1)
     step.launch(
         wide.write_gradients, (step.tokens, len(d_gates)),
-        writes.base, writes.branches[-1], writes.gates[-1], d_after, d_streams, d_branch, d_gates,
-        _distinct(writes.base),
+        before, branch, gates, factor, shift, d_after, d_streams, d_branch, d_gates, d_factor, d_shift,
+        _distinct(before),
         **step.sizes, PRECISION=step.mix_precision, BC=_WIDE_COLUMNS // 2, SPAN=_WIDE_SPAN, num_warps=1, num_stages=2,
     )  # fmt: skip
-    return d_gates
+    return [d_gates] if d_factor is None else [d_gates, d_factor]

@@ -2,6 +2,7 @@
 
 One token's streams form a ``[16, columns]`` tile and the mix is a dot. A weight of up to 288 rows
 does not fit on chip beside them, so its products are launches of their own.
+A blend follows the dot, which needs the streams exact: ``res·(factor·X + shift) = factor·res·X + (res·1) ⊗ shift``.
 """
 
 import triton
@@ -28,17 +29,17 @@ def _mix(matrix: tl.tensor, x: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
         return tl.dot(matrix, x, input_precision=PRECISION)
 
 
-@triton.jit(do_not_specialize=["distinct", "tokens"])
+@triton.jit(do_not_specialize=["distinct", "tokens"], do_not_specialize_on_alignment=["blend_factors"])
 def replay(
-    base: tl.tensor, branches: tl.tuple, gates: tl.tuple, d_read: tl.tensor,
-    before: tl.tensor, after: tl.tensor, d_pre: tl.tensor, distinct: tl.tensor, tokens: tl.tensor,
+    base: tl.tensor, branches: tl.tuple, gates: tl.tuple, blend_factors: tl.tensor, shifts: tl.tuple,
+    d_read: tl.tensor, before: tl.tensor, after: tl.tensor, d_pre: tl.tensor, distinct: tl.tensor, tokens: tl.tensor,
     N: tl.constexpr, C: tl.constexpr, GATES: tl.constexpr, BC: tl.constexpr, PRECISION: tl.constexpr, PTX: tl.constexpr,
 ) -> None:  # fmt: skip
     """Do the writes ``X' = res·X + post ⊗ y``. Stores the last one's input and output, and parts of ``du·X'ᵢ``.
 
     Shapes: base, before and after ``[T, N, C]``, each branch and d_read ``[T, C]``, d_pre ``[C / BC, T, N]``.
     Any output may be None. A program takes BC columns of one token.
-    Moves up to ``(3N + writes + 1)·C`` values a token. Accumulates in float32.
+    Moves up to ``(3N + writes + blends + 1)·C`` values a token. Accumulates in float32.
     """
     token, part = (tl.program_id(0) // tl.cdiv(C, BC)).to(tl.int64), tl.program_id(0) % tl.cdiv(C, BC)
     i = tl.arange(0, _SIDE)[:, None]
@@ -53,7 +54,11 @@ def replay(
         if before is not None and k == len(branches) - 1:
             tl.store(before + at, x, mask)
         if GATES > N:
-            x = _mix(_load_res(gates[k] + token * GATES, N), x, PRECISION)
+            res = _load_res(gates[k] + token * GATES, N)
+            x = _mix(res, x, PRECISION)
+        if shifts[k] is not None:
+            shift = tl.load(shifts[k] + token * C + column, column < C, other=0.0).to(tl.float32)
+            x = tl.fma(tl.load(blend_factors + k), x, tl.sum(res, 1, keep_dims=True) * shift if GATES > N else shift)
         x = rounded(tl.fma(post, y, x), base.dtype.element_ty, PTX)
     if after is not None:
         tl.store(after + at, x, mask)
@@ -154,18 +159,20 @@ def read_gradient(
     tl.store(d_after + at, total, mask)
 
 
-@triton.jit(do_not_specialize=["distinct"])
+@triton.jit(do_not_specialize=["distinct"], do_not_specialize_on_alignment=["blend_factor"])
 def write_gradients(
-    before: tl.tensor, branch: tl.tensor, gates: tl.tensor, d_after: tl.tensor,
-    d_streams: tl.tensor, d_branch: tl.tensor, d_gates: tl.tensor, distinct: tl.tensor,
+    before: tl.tensor, branch: tl.tensor, gates: tl.tensor, blend_factor: tl.tensor, shift: tl.tensor,
+    d_after: tl.tensor, d_streams: tl.tensor, d_branch: tl.tensor, d_gates: tl.tensor,
+    d_factor: tl.tensor, d_shift: tl.tensor, distinct: tl.tensor,
     N: tl.constexpr, C: tl.constexpr, GATES: tl.constexpr, PRECISION: tl.constexpr,
     BC: tl.constexpr, SPAN: tl.constexpr,
 ) -> None:  # fmt: skip
     """``dX = resᵀ·G``, ``dy = post·G``, and parts of ``d_post = G·y`` and ``d_res = G·Xᵀ``.
 
-    Shapes: before, d_after and d_streams ``[T, N, C]``, d_gates ``[C / SPAN, T, GATES]``.
-    Without a matrix ``dX`` is ``G``, and is not stored. A program takes SPAN columns of one token, BC at a time.
-    Moves ``(3N + 2)·C`` values a token. Accumulates in float32.
+    A blend scales ``dX`` and ``d_res``, adds ``G·shift`` to ``d_res``, and has gradients of its own.
+    Shapes: before, d_after and d_streams ``[T, N, C]``, d_gates ``[C / SPAN, T, GATES]``, d_factor ``[C / SPAN, T]``.
+    Without a matrix or a blend ``dX`` is ``G``, and is not stored. A program takes SPAN columns of one token,
+    BC at a time. Moves ``(3N + 2)·C`` values a token, and ``2C`` more for a blend. Accumulates in float32.
     """
     token, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
     i, j = tl.arange(0, _SIDE)[:, None], tl.arange(0, _SIDE)[None, :]
@@ -173,6 +180,9 @@ def write_gradients(
     d_post, d_res = tl.zeros((_SIDE, BC), tl.float32), tl.zeros((_SIDE, _SIDE), tl.float32)
     if GATES > N:
         res = _load_res(gates + token * GATES, N)
+    if shift is not None:
+        factor = tl.load(blend_factor)
+        dots = tl.zeros((_SIDE, BC), tl.float32)  # of G with the shift or, where there is no matrix, with X
     first, end = share(part, SPAN // BC, tl.cdiv(C, BC))
     for step in range(first, end):
         column = step * BC + tl.arange(0, BC)[None, :]
@@ -181,11 +191,22 @@ def write_gradients(
         g = tl.load(d_after + at, mask, other=0.0).to(tl.float32)
         d_post += g * tl.load(branch + token * C + column, column < C, other=0.0).to(tl.float32)
         tl.store(d_branch + token * C + column, tl.sum(post * g, 0, keep_dims=True), column < C)
-        if GATES > N:
-            x = tl.load(before + (token * (1 + distinct * (N - 1)) + i * distinct) * C + column, mask, other=0.0)
-            d_res = tl.dot(g, x.to(tl.float32).T, d_res, input_precision=PRECISION)
-            tl.store(d_streams + at, _mix(res.T, g, PRECISION), mask)
-    out = d_gates + (part.to(tl.int64) * tl.num_programs(0) + token) * GATES
+        if GATES > N or shift is not None:
+            source = before + (token * (1 + distinct * (N - 1)) + i * distinct) * C + column
+            x, d_x = tl.load(source, mask, other=0.0).to(tl.float32), g
+            if GATES > N:
+                d_res = tl.dot(g, x.T, d_res, input_precision=PRECISION)
+                d_x = _mix(res.T, g, PRECISION)
+            if shift is not None:
+                dots += g * (tl.load(shift + token * C + column, column < C, other=0.0) if GATES > N else x)
+                tl.store(d_shift + token * C + column, tl.sum(d_x, 0, keep_dims=True), column < C)
+                d_x *= factor
+            tl.store(d_streams + at, d_x, mask)
+    slot = part.to(tl.int64) * tl.num_programs(0) + token
+    if shift is not None:
+        tl.store(d_factor + slot, tl.sum(res * d_res if GATES > N else dots))
+        d_res = factor * d_res + tl.sum(dots, 1, keep_dims=True)
+    out = d_gates + slot * GATES
     tl.store(out + i, tl.sum(d_post, 1, keep_dims=True), i < N)
     if GATES > N:
         tl.store(out + N + i * N + j, d_res, (i < N) & (j < N))

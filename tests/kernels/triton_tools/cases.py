@@ -17,8 +17,11 @@ CHIPS = {
 }
 
 
-def step_arguments(rule, tokens, width, writes, dtype, branch_dtype=None, device="meta"):
-    """Arguments of `forward` and of `backward`, all zero, for a site that is `writes` into its block."""
+def step_arguments(rule, tokens, width, writes, dtype, branch_dtype=None, device="meta", blends=""):
+    """Arguments of `forward` and of `backward`, all zero, for a site that is `writes` into its block.
+
+    `blends` has a letter for each write: "-" where it has no blend.
+    """
 
     def zeros(*shape, dtype=torch.float32):
         return torch.zeros(shape, dtype=dtype, device=device)
@@ -29,12 +32,7 @@ def step_arguments(rule, tokens, width, writes, dtype, branch_dtype=None, device
     mixer = zeros(rule.rows, rule.streams * width), zeros(rule.rows), zeros(3)
     write = (branches[-1], gates[-1]) if writes else (None, None)
     gradients = d_written, zeros(tokens, width, dtype=dtype), zeros(tokens, rule.gates)
-    return (streams, *write, *mixer, rule), (
-        streams,
-        branches,
-        gates,
-        *mixer,
-        zeros(tokens, rule.rows + 1),
-        *gradients,
-        rule,
-    )
+    statistics = zeros(tokens, rule.rows + 1)
+    pairs = [None if letter == "-" else (zeros(), zeros(tokens, width, dtype=dtype)) for letter in blends]
+    forward = (streams, *write, *mixer, rule, *pairs[-1:])
+    return forward, (streams, branches, gates, *mixer, statistics, *gradients, rule, pairs)

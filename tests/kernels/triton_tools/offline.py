@@ -28,7 +28,16 @@ from tests.kernels.triton_tools.cases import CHIPS, step_arguments
 
 
 def compile_step(
-    target="sm_90", dtype="bfloat16", branch=None, n=4, mixing="sinkhorn", tokens=8192, width=4096, writes=1, only=None
+    target="sm_90",
+    dtype="bfloat16",
+    branch=None,
+    n=4,
+    mixing="sinkhorn",
+    tokens=8192,
+    width=4096,
+    writes=1,
+    only=None,
+    blends="",
 ):
     """(grid, compiled kernel) for each launch of a step, compiled by Triton's own launcher from the real arguments."""
     gpu = GPUTarget("cuda", int(target[3:]), 32) if target.startswith("sm_") else GPUTarget("hip", target, 64)
@@ -43,7 +52,7 @@ def compile_step(
             launches.append((grid, kernel.warmup(*arguments, grid=grid, **constants)))
 
     dtypes = getattr(torch, dtype), getattr(torch, branch or dtype)
-    forward, backward = step_arguments(Rule(n, mixing), tokens, width, writes, *dtypes)
+    forward, backward = step_arguments(Rule(n, mixing), tokens, width, writes, *dtypes, blends=blends)
     with mock.patch.multiple(runtime, launch=compile_only, chip=lambda _: CHIPS[target]):
         path.forward(*forward)
         path.backward(*backward)

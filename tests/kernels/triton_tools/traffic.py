@@ -34,11 +34,13 @@ class Traffic(NamedTuple):
 
 
 @functools.cache
-def count(direction, width, writes=1, mixing="sinkhorn", dtype=torch.bfloat16, tokens=TOKENS):
+def count(direction, width, writes=1, mixing="sinkhorn", dtype=torch.bfloat16, tokens=TOKENS, blends=""):
     """The traffic of each launch of the "forward" or "backward" of a site that is `writes` into its block."""
 
     def run(tokens, device):
-        arguments = step_arguments(Rule(4, mixing, iterations=1), tokens, width, writes, dtype, device=device)
+        arguments = step_arguments(
+            Rule(4, mixing, iterations=1), tokens, width, writes, dtype, device=device, blends=blends
+        )
         getattr(path, direction)(*arguments[direction == "backward"])
 
     with watching() as sampled:
