@@ -1,5 +1,11 @@
 """The package's one error and one warning."""
 
+UNPREPARED = (
+    "This model gets its mHC mixers after it was wrapped, sharded or started on several processes, so they would "
+    "not be kept equal across ranks. Call mhc_compile.prepare(model, args) on every rank, before DDP, fully_shard, "
+    "parallelize_module or the split into pipeline stages."
+)
+
 
 class MHCError(RuntimeError):
     """The model cannot be run, changed or loaded as asked. The message gives the cause and the fix."""

@@ -6,61 +6,48 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from mhc_compile.compat import frames, modules
+from mhc_compile import wrappers
+from mhc_compile.compat import modules
+from mhc_compile.discovery import state
+from mhc_compile.discovery.growth import Change
 from mhc_compile.errors import MHCError
-from mhc_compile.model import attach, optimizers
+from mhc_compile.model import attach
 from mhc_compile.model.plan import PLAN_KEY, Plan, plan_of
 from mhc_compile.options import Options, Tuning
-from mhc_compile.runtime.session import Session
+from mhc_compile.runtime.stack import Arguments
 
 Model = TypeVar("Model")
 
 
 def prepare(model: Model, args: Any = (), kwargs: Mapping[str, Any] | None = None, **options: Any) -> Model:
-    """Find the model's residuals by running it once on example inputs, and attach their mixers in place.
+    """Find the model's residuals by running it on example inputs, and attach their mixers in place.
 
-    The run is in eval mode with gradients on. The model's mode and buffers and the random state stay as they were.
+    It runs in eval mode, and once more in train mode if that leaves weights unused. The model's mode and buffers and
+    the random state stay as they were. Called again with other inputs, it adds the sites that only those reach.
     """
     parsed, inner = Options.parse(options), modules.unwrap(model)
-    planned = [module for module in inner.modules() if plan_of(module)] if isinstance(inner, nn.Module) else []
-    for module in planned:
-        parsed.architecture_for(plan_of(module).architecture)  # type: ignore[union-attr]
+    parts = list(inner.modules()) if isinstance(inner, nn.Module) else []
+    planned = [plan for module in parts if (plan := plan_of(module))]
+    for plan in planned:
+        parsed.architecture_for(plan.architecture)
     if parsed.architecture.get("streams") == 1:
-        if isinstance(inner, nn.Module) and not planned:
+        if parts and not planned:
             attach.set_plan(
                 inner, Plan(parsed.architecture_for(None), root=True, tuning=parsed.tuning_for(Tuning())), "cpu"
             )
         return model
 
-    trial = Session(parsed)
-    trial.run(inner, args, kwargs)
-    if not any(binding.layout.connections for _, binding in trial.graphs):
-        trial.undo()
-        raise MHCError(_nothing_found(trial))
-    for module in [*trial.added, *(inner.modules() if isinstance(inner, nn.Module) else ())]:
-        if (plan := plan_of(module)) is not None:
-            vars(module)[PLAN_KEY] = replace(
-                plan, tuning=parsed.tuning_for(plan.tuning), sealed=plan.sealed or module is inner
+    arguments = Arguments("__call__", *state.arguments(inner, args, kwargs))
+    with Change() as change:
+        found = wrappers.grower.rehearse(inner, arguments, parsed, change, preparing=True)
+        if not found.sites:
+            causes = sorted({f"An add stays plain because {reason}. " for _, reason in found.declined})
+            raise MHCError(
+                f"The model has no residual add h + f(h) to rewrite. {''.join(causes)}"
+                "mhc_compile.explain(model, args) lists the adds that were left alone, and why."
             )
-    live = optimizers.live()
-    for root, added in trial.added.items():
-        optimizers.join(root, added, live)
+    for module in [*(site.owner for site in found.sites), *parts]:
+        if (plan := plan_of(module)) is not None:  # type: ignore[assignment]
+            sealed = plan.sealed or module is inner
+            vars(module)[PLAN_KEY] = replace(plan, tuning=parsed.tuning_for(plan.tuning), sealed=sealed)
     return model
-
-
-def _nothing_found(trial: Session) -> str:
-    if not frames.can_capture():
-        return f"prepare could not capture the model: {frames.why_not_captured()}."
-    reasons = {reason for _, binding in trial.graphs for reason in binding.resolved.declined.values()}
-    breaks = [compilation.captured.graph_break for compilation, _ in trial.graphs if compilation.captured.graph_break]
-    causes = [
-        *(f"An add stays plain because {reason}." for reason in sorted(reasons)),
-        *(f"A graph ends at {at}." for at in breaks[:1]),
-    ]
-    return " ".join(
-        [
-            "The model has no residual add h + f(h) to rewrite.",
-            *causes,
-            "mhc_compile.explain(model, args) lists the adds that were left alone, and why.",
-        ]
-    )

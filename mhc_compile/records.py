@@ -14,7 +14,7 @@ class Add:
     file: str
     line: int
     code: str
-    graph: int
+    graph: int | None  # None where Dynamo leaves it out, and it runs eagerly
 
     @property
     def source(self) -> str:
@@ -35,7 +35,7 @@ class Site(Add):
 
     chain: int
     position: int
-    resumes: bool  # its streams come from an earlier graph
+    resumes: bool  # its streams come from an earlier graph, or from eager code
     branch: str | None  # the child of ``module`` that runs the branch's last layer, where one does
     trunk: tuple[str, ...]  # the kinds of op that the streams pass through on their way here
     width: int

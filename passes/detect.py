@@ -23,8 +23,8 @@ NO_AXIS = "a reshape on the skip splits the channel axis"
 
 
 @dataclass(eq=False)
-class Site:
-    """A residual add. Where ``readers`` is empty, its branch began in an earlier graph, if it has one."""
+class Candidate:
+    """A residual add, which is a site if the plan says so. Without ``readers`` its branch, if any, began outside."""
 
     split: Split
     origin: fx.Node  # where the trunk comes from: another site's add, a graph input, or any other op
@@ -34,8 +34,9 @@ class Site:
     readers: list[fx.Node] = field(default_factory=list)  # the branch's nodes that read the trunk
     branch: list[fx.Node] = field(default_factory=list)
     axis: int = -1  # the channel axis, should a chain open here
-    start: "Site | None" = None  # the first site of the unbroken run that this one continues
+    start: "Candidate | None" = None  # the first site of the unbroken run that this one continues
     depth: int = 1  # the length of that run, up to here
+    displaced: list["Candidate"] = field(default_factory=list)  # earlier adds that looked like sites until this one
 
     @property
     def add(self) -> fx.Node:
@@ -43,7 +44,7 @@ class Site:
 
     @property
     def forked(self) -> fx.Node:
-        """The tensor that a chain opening here makes its streams from."""
+        """The trunk where the branch leaves it."""
         return self.steps[self.fork - 1].result if self.fork else self.origin
 
 
@@ -52,7 +53,7 @@ class Detection:
     graph: fx.Graph
     facts: Facts
     trunk: Trunk
-    sites: list[Site]
+    candidates: list[Candidate]
     skipped: dict[fx.Node, str]
 
     def is_unbroken(self, origin: fx.Node, steps: Sequence[Step], end: fx.Node | None) -> bool:
@@ -70,9 +71,10 @@ class _Reach:
     sites: int = 0
 
 
-def detect(graph: fx.Graph) -> Detection:
+def detect(graph: fx.Graph, planned: bool = False) -> Detection:
+    """``planned`` says that the graph's earlier adds are known to be no sites."""
     facts = Facts(graph)
-    detector = _Detector(facts, Trunk(facts))
+    detector = _Detector(facts, Trunk(facts), planned)
     for node in graph.nodes:
         if node not in facts.static and sums.terms(node) and nodes.shape(node):
             detector.judge(node)
@@ -80,10 +82,10 @@ def detect(graph: fx.Graph) -> Detection:
 
 
 class _Detector:
-    def __init__(self, facts: Facts, steps: Trunk) -> None:
-        self.facts, self.trunk = facts, steps
-        self.sites: dict[fx.Node, Site] = {}
-        self.unseen: list[Site] = []
+    def __init__(self, facts: Facts, steps: Trunk, planned: bool) -> None:
+        self.facts, self.trunk, self.planned = facts, steps, planned
+        self.sites: dict[fx.Node, Candidate] = {}
+        self.unseen: list[Candidate] = []
         self.skipped: dict[fx.Node, str] = {}
 
     def judge(self, add: fx.Node) -> None:
@@ -94,27 +96,19 @@ class _Detector:
         reasons = [UNRELATED]
         for split in candidates:
             verdict = self._examine(split)
-            if isinstance(verdict, Site):
+            if isinstance(verdict, Candidate):
                 self._accept(verdict)
                 return
             reasons.append(verdict)
         if candidates:
             self.skipped[add] = next((reason for reason in reasons if reason != UNRELATED), UNRELATED)
-        if self.skipped.get(add) == UNRELATED:
+        if self.skipped.get(add) in (UNRELATED, NO_LAYER):
             self.unseen += filter(None, map(self._unseen_site, candidates))
 
-    def finish(self) -> list[Site]:
-        """The sites, in order. An add on a graph input is no site if the graph shows that input's real one."""
-        continued = {site.origin for site in self.sites.values()}
+    def finish(self) -> list[Candidate]:
+        """The candidates, in order."""
         absorbed = {add for site in self.sites.values() for add in site.split.adds}
-        inner = {(site.origin, add) for site in self.unseen for add in site.split.adds[:-1]}
-        unseen = [
-            site
-            for site in self.unseen
-            if site.origin not in continued
-            and absorbed.isdisjoint(site.split.adds)
-            and (site.origin, site.add) not in inner
-        ]
+        unseen = [site for site in self.unseen if absorbed.isdisjoint(site.split.adds)]
         for add in absorbed:
             self.skipped.pop(add, None)
         return sorted([*self.sites.values(), *unseen], key=lambda site: self.facts.order[site.add])
@@ -164,7 +158,7 @@ class _Detector:
                 result[node] = _Reach(layer, sites + max(item.sites for item in reached))
         return result
 
-    def _examine(self, split: Split) -> Site | str:
+    def _examine(self, split: Split) -> Candidate | str:
         """The site that this reading of a sum makes, or why it makes none."""
         ends = _tensors(split.others)
         reach = self._search(split, ends)
@@ -180,17 +174,22 @@ class _Detector:
             for site in nested:
                 del self.sites[site.add]
                 self.skipped[site.add] = NESTED
-            return self._examine(split)
+            verdict = self._examine(split)
+            if isinstance(verdict, Candidate):
+                verdict.displaced += [item for site in nested for item in (*site.displaced, site)]
+            return verdict
         layers = (item.layer for item in reached if item.layer is not None)
         return self._build(split, reach, max(layers, key=self.facts.order.__getitem__))
 
-    def _carries_on(self, inner: Site, split: Split, reach: dict[fx.Node, _Reach]) -> bool:
-        """Whether a site inside the sum's branch is on the sum's own trunk, and has a use outside that branch."""
+    def _carries_on(self, inner: Candidate, split: Split, reach: dict[fx.Node, _Reach]) -> bool:
+        """Whether a site inside the sum's branch is on the sum's own trunk, and goes on outside any branch."""
         outside = (user for user in inner.add.users if user not in reach and user not in split.adds)
         used = any(nodes.is_float(user) and inner.add in self.facts.inputs[user] for user in outside)
-        return used and inner.origin is self.trunk.path(split.skip.value)[0]
+        summands = (self.trunk.path(item, ON_THE_SKIP)[0] for item in _tensors(split.others))
+        blended = not self.planned and inner.add in summands  # as in a·h + b·start
+        return (used or blended) and inner.origin is self.trunk.path(split.skip.value)[0]
 
-    def _build(self, split: Split, reach: dict[fx.Node, _Reach], layer: fx.Node) -> Site | str:
+    def _build(self, split: Split, reach: dict[fx.Node, _Reach], layer: fx.Node) -> Candidate | str:
         origin, steps = self.trunk.path(split.skip.value)
         values = [origin, *(step.result for step in steps)]
         fork = max(index for index, value in enumerate(values) if value in reach)
@@ -217,7 +216,7 @@ class _Detector:
         axis = channels.find_axis(values[fork], reach, self.trunk)
         if axis not in axes:
             return NO_AXIS
-        return Site(split, origin, steps, layer, fork, readers, branch, axes[axis])
+        return Candidate(split, origin, steps, layer, fork, readers, branch, axes[axis])
 
     def _nearest(self, readers: list[fx.Node], branch: list[fx.Node], split: Split) -> list[fx.Node]:
         """The readers inside the innermost module call that holds a whole residual.
@@ -238,7 +237,7 @@ class _Detector:
         deepest = max((depth(reader) for reader in readers if reader in before_a_layer), default=0)
         return [reader for reader in readers if depth(reader) >= deepest]
 
-    def _accept(self, site: Site) -> None:
+    def _accept(self, site: Candidate) -> None:
         previous = self.sites.get(site.origin)
         if previous is not None:
             site.start, site.depth = previous.start or previous, previous.depth + 1
@@ -255,20 +254,21 @@ class _Detector:
             reach = self._search(split, other.tensors)
             reached = [reach[item] for item in other.tensors if item in reach]
             parallel = any(item.layer for item in reached) and not any(item.sites for item in reached)
-            if parallel and isinstance(wider := self._examine(split), Site):
+            if parallel and isinstance(wider := self._examine(split), Candidate):
                 extended = wider
             elif self.facts.static.issuperset(other.tensors) or nodes.line(add) == nodes.line(site.add):
                 extended = replace(site, split=split)
             else:
                 continue
             del self.sites[site.add]
+            extended.displaced = [*site.displaced, site]
             self._accept(extended)
             return True
         return False
 
-    def _unseen_site(self, split: Split) -> Site | None:
+    def _unseen_site(self, split: Split) -> Candidate | None:
         """An add of a graph input and something from another input: a site, if a graph break hides its branch."""
-        origin, steps = self.trunk.path(split.skip.value)
+        origin, steps = self._skip_path(split)
         if origin.op != "placeholder":
             return None
         stack, branch = _tensors(split.others), set()
@@ -283,7 +283,7 @@ class _Detector:
             return None
         ordered = sorted(branch, key=self.facts.order.__getitem__)
         layer = next((node for node in reversed(ordered) if node in self.facts.layers), None)
-        return Site(split, origin, steps, layer, branch=ordered)
+        return Candidate(split, origin, steps, layer, branch=ordered)
 
 
 def _tensors(terms: Iterable[sums.Term]) -> list[fx.Node]:

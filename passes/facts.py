@@ -4,7 +4,7 @@ import bisect
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Container
+from collections.abc import Container, Iterator
 
 from torch import fx
 
@@ -12,28 +12,49 @@ from mhc_compile.compat import dynamo, tensors
 from mhc_compile.passes import nodes
 
 # Ops that mix channels or tokens: a branch is learned, or like PoolFormer's takes its place, if it has one.
-_LAYER = re.compile(
-    r"(bi)?linear|.*(matmul|einsum|tensordot|attention|attn|lstm|gru|rnn|fft|pool).*|.*conv([123]d|_transpose.d|olution).*"
+LAYER = re.compile(
+    r"(bi)?linear(_dynamic.*|_relu.*)?|.*(matmul|einsum|tensordot|attention|attn|lstm|gru|rnn|fft|pool).*|.*conv([123]d|_transpose.d|olution).*"
     r"|(b|add|badd|addb|_?grouped_|_?scaled_|_int_)?mm|(add)?mv"
 )
 _RANDOM = re.compile(r"rand.*|bernoulli|normal|uniform|multinomial|.*dropout.*|empty.*|new_empty")
 
 
 def follow_mutations(graph: fx.Graph) -> None:
-    """After ``x.add_(y)`` later nodes still name ``x``. Make them name the add, which is the same tensor."""
+    """After ``x.add_(y)`` or ``x[0] = y`` later nodes still name ``x``. Make them name its new value."""
     latest: dict[fx.Node, fx.Node] = {}
     first: dict[fx.Node, fx.Node] = {}
 
     def current(node: fx.Node) -> fx.Node:
         return latest.get(first.get(node, node), node)
 
-    for node in graph.nodes:
+    def replace(old: fx.Node, new: fx.Node) -> None:
+        first[new] = first.get(old, old)
+        latest[first[new]] = new
+
+    for node in list(graph.nodes):
         if any(current(item) is not item for item in node.all_input_nodes):
             node.args, node.kwargs = fx.map_arg(node.args, current), fx.map_arg(node.kwargs, current)
-        target = nodes.mutated(node)
-        if target is not None and nodes.is_tensor(node):
-            first[node] = first.get(target, target)
-            latest[first[node]] = node
+        if (target := nodes.mutated(node)) is None:
+            continue
+        if nodes.is_tensor(node):
+            replace(target, node)
+        for tensor in [*([] if nodes.is_tensor(node) else [target]), *_viewed(first.get(target, target))]:
+            with graph.inserting_after(node):
+                after = graph.call_function(nodes.edited, (current(tensor), node))
+            after.meta = {**node.meta, "example_value": nodes.example(tensor)}
+            after.meta.pop("hinted_shape", None)
+            replace(current(tensor), after)
+
+
+def _viewed(view: fx.Node) -> Iterator[fx.Node]:
+    """The tensors that a node is a view of."""
+    storage = tensors.storage_id(nodes.example(view))
+    while nodes.name(view) in nodes.VIEWS:
+        view = view.all_input_nodes[0]
+        if nodes.is_tensor(view):
+            if tensors.storage_id(nodes.example(view)) != storage:
+                return
+            yield view
 
 
 class Facts:
@@ -44,9 +65,15 @@ class Facts:
         self.layers: set[fx.Node] = set()
         self._storage: dict[fx.Node, object] = {}
         self._edits: dict[object, list[fx.Node]] = defaultdict(list)
+        self.without_gradients: set[fx.Node] = set()  # under a no_grad block of the graph's own
         aliases: dict[object, list[fx.Node]] = defaultdict(list)
+        switched_off = False
         for node in graph.nodes:
-            if self._is_static(node) and not _LAYER.fullmatch(nodes.name(node)):  # a trunk may start from constants
+            if (enabled := dynamo.sets_grad(node)) is not None:
+                switched_off = not enabled
+            elif switched_off:
+                self.without_gradients.add(node)
+            if self._is_static(node) and not LAYER.fullmatch(nodes.name(node)):  # a trunk may start from constants
                 self.static.add(node)
             elif self._is_layer(node):
                 self.layers.add(node)
@@ -61,6 +88,8 @@ class Facts:
             self._needed_until.update(zip(aliases[storage], last_uses, strict=False))
 
     def _is_static(self, node: fx.Node) -> bool:
+        if "static" in node.meta:
+            return node.meta["static"]
         if node.op == "placeholder":
             return not nodes.is_tensor(node) or dynamo.is_static_input(node)
         operands = [item for item in node.all_input_nodes if nodes.is_tensor(item) or item in self.inputs[node]]
@@ -69,8 +98,8 @@ class Facts:
         return self.static.issuperset(operands) and not _RANDOM.fullmatch(nodes.name(node))
 
     def _is_layer(self, node: fx.Node) -> bool:
-        if _LAYER.fullmatch(nodes.name(node)):
-            return True
+        if LAYER.fullmatch(nodes.name(node)) or "layer" in node.meta:
+            return node.meta.get("layer", True)
         # An op that we cannot see into, such as a quantised or fused layer, counts if it takes a matrix.
         opaque = any("attribute" in item.meta for item in node.all_input_nodes) or not nodes.name(node)
         opaque = opaque or getattr(node.target, "namespace", "aten") != "aten" or hasattr(node.target, "overloads")

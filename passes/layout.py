@@ -1,15 +1,16 @@
-"""The decisions that a rewrite carries out. Two calls with equal layouts can share one compiled graph.
+"""The decisions that a rewrite carries out. Two calls with equal layouts can share one compiled graph."""
 
-The rewritten graph takes the original inputs, then three tensors for each mixer, then streams and gates for
-each arrival. It returns the original outputs, then streams and gates for each departure.
-"""
-
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, TypeVar
 
 import torch
 
 from mhc_compile.definition import Rule
 from mhc_compile.options import Tuning
+from mhc_compile.passes.detect import Candidate
+from mhc_compile.passes.trunk import Route
+
+Item = TypeVar("Item")
 
 
 class Spec(NamedTuple):
@@ -23,10 +24,12 @@ class Spec(NamedTuple):
 
 
 class Connection(NamedTuple):
-    """A candidate that is a site."""
+    """What to emit for one site."""
 
-    candidate: int
-    opening: int | None  # the mixer that opens a chain here; None where the site continues one
+    candidate: Candidate
+    route: Route | None  # from the streams that it continues; None where it opens a chain
+    opening: int | None  # the mixer that opens the chain
+    early: bool  # that mixer's read feeds the branch, as in format 1
     mixer: int
     axis: int
     rule: Rule
@@ -34,7 +37,7 @@ class Connection(NamedTuple):
 
 
 class Arrival(NamedTuple):
-    """A graph input that brings streams from an earlier graph."""
+    """A graph input that brings streams."""
 
     input: int
     axis: int
@@ -42,8 +45,33 @@ class Arrival(NamedTuple):
     gates: Spec
 
 
+class Departure(NamedTuple):
+    """A graph output that takes streams along."""
+
+    output: int
+    route: Route
+
+
 class Layout(NamedTuple):
+    """The rewritten graph takes the original inputs, three tensors for each mixer, then streams and gates for each
+    arrival. It returns the original outputs, then streams and gates for each departure."""
+
     connections: tuple[Connection, ...] = ()
     mixers: tuple[tuple[Spec, ...], ...] = ()
     arrivals: tuple[Arrival, ...] = ()
-    departures: tuple[int, ...] = ()  # the outputs that take streams to a later graph
+    departures: tuple[Departure, ...] = ()
+
+    def split_inputs(self, inputs: Sequence[Item]) -> tuple[Sequence[Item], Sequence[Item], list[tuple[Item, Item]]]:
+        """The original inputs, the mixers' tensors, and each arrival's pair."""
+        rest, pairs = _split_pairs(inputs, len(self.arrivals))
+        own = len(rest) - 3 * len(self.mixers)
+        return rest[:own], rest[own:], pairs
+
+    def split_outputs(self, outputs: Sequence[Item]) -> tuple[Sequence[Item], list[tuple[Item, Item]]]:
+        """The original outputs, and each departure's pair."""
+        return _split_pairs(outputs, len(self.departures))
+
+
+def _split_pairs(items: Sequence[Item], count: int) -> tuple[Sequence[Item], list[tuple[Item, Item]]]:
+    own = len(items) - 2 * count
+    return items[:own], list(zip(items[own::2], items[own + 1 :: 2], strict=True))

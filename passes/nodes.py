@@ -1,4 +1,4 @@
-"""What one node of a Dynamo graph is: its op, its example value, and where in the model it comes from."""
+"""What one node of a traced or recorded graph is: its op, its example value, and where in the model it comes from."""
 
 import functools
 import operator
@@ -12,7 +12,13 @@ from torch import fx
 
 from mhc_compile.compat import dynamo, tensors
 
-_OPERATOR_NAMES = {"truediv": "div", "true_divide": "div", "divide": "div", "multiply": "mul", "subtract": "sub"}
+_OPERATOR_NAMES = {
+    **dict.fromkeys(("truediv", "true_divide", "divide", "rdiv", "rtruediv"), "div"),
+    **dict.fromkeys(("multiply", "rmul"), "mul"),
+    **dict.fromkeys(("subtract", "rsub"), "sub"),
+    "rpow": "pow",
+    "_get_data_attr": "data",
+}
 _IN_PLACE_OPERATORS = {
     operator.iadd: "add",
     operator.isub: "sub",
@@ -21,21 +27,72 @@ _IN_PLACE_OPERATORS = {
     operator.ipow: "pow",
     operator.setitem: "setitem",
 }
-_IN_PLACE_DUNDERS = {"__iadd__": "add", "__isub__": "sub", "__imul__": "mul", "__setitem__": "setitem"}
+_IN_PLACE_DUNDERS = {
+    "__iadd__": "add",
+    "__isub__": "sub",
+    "__imul__": "mul",
+    "__idiv__": "div",
+    "__itruediv__": "div",
+    "__ipow__": "pow",
+    "__setitem__": "setitem",
+}
+# Ops whose result may share the memory of their first argument.
+VIEWS = frozenset(
+    [
+        "view",
+        "reshape",
+        "view_as",
+        "reshape_as",
+        "flatten",
+        "unflatten",
+        "squeeze",
+        "unsqueeze",
+        "permute",
+        "transpose",
+        "t",
+        "swapaxes",
+        "swapdims",
+        "movedim",
+        "moveaxis",
+        "getattr",
+        "getitem",
+        "select",
+        "narrow",
+        "detach",
+        "data",
+        "chunk",
+        "split",
+        "unbind",
+    ]
+)
 # Ops that take only a size, dtype or device from these tensor arguments.
 _FIRST_ARGUMENT_ONLY = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
 _NO_VALUES = re.compile(r"new_(zeros|ones|empty|full|tensor)|\w+_like|detach")
-_GUARDS = os.path.join("mhc_compile", "runtime", "guards.py")  # our own frames around a module's forward
+_WRAPPERS = os.path.join("mhc_compile", "wrappers.py")  # our own frames around a module's forward
 _FRAME = re.compile(r'File "(.*)", line (\d+), in (.*)\n(?: {4}(.*))?')
+
+
+def edited(tensor: torch.Tensor, edit: object) -> torch.Tensor:
+    """Stands for a tensor after an in-place op that does not return it: an assignment, or an edit of a view."""
+    return tensor
+
+
+def same(tensor: torch.Tensor) -> torch.Tensor:
+    """Stands for a view or copy that the recorder did not see being made."""
+    return tensor
+
+
+def unseen(*inputs: torch.Tensor) -> None:
+    """Stands for ops that the recorder did not see. It is a layer if it takes a matrix, or its metadata says so."""
 
 
 def name(node: fx.Node) -> str:
     """One name for every spelling of an op: ``x + y``, ``x.add_(y)`` and ``torch.add`` are all ``add``."""
-    return _name(node.target) if node.op in ("call_function", "call_method") else ""
+    return target_name(node.target) if node.op in ("call_function", "call_method") else ""
 
 
 @functools.lru_cache(maxsize=4096)
-def _name(target: Any) -> str:
+def target_name(target: Any) -> str:
     if known := _IN_PLACE_OPERATORS.get(target) or _IN_PLACE_DUNDERS.get(target):
         return known
     if isinstance(target, str):
@@ -55,11 +112,13 @@ def mutated(node: fx.Node) -> fx.Node | None:
     target = node.kwargs.get("out") or (node.args[0] if node.args else None)
     if not isinstance(target, fx.Node) or not is_tensor(target):
         return None
-    spelled = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "").partition(".")[0]
+    return target if is_in_place(node.target) or node.kwargs.get("out") or argument(node, "inplace", False) else None
+
+
+def is_in_place(target: Any) -> bool:
+    spelled = target if isinstance(target, str) else getattr(target, "__name__", "").partition(".")[0]
     by_name = spelled.endswith("_") and not spelled.endswith("__") and spelled != "requires_grad_"
-    if by_name or node.target in _IN_PLACE_OPERATORS or node.target in _IN_PLACE_DUNDERS or node.kwargs.get("out"):
-        return target
-    return target if argument(node, "inplace", False) else None
+    return by_name or target in _IN_PLACE_OPERATORS or target in _IN_PLACE_DUNDERS
 
 
 def argument(node: fx.Node, keyword: str, default: Any, position: int | None = None) -> Any:
@@ -74,6 +133,15 @@ def argument(node: fx.Node, keyword: str, default: Any, position: int | None = N
 
 def example(node: fx.Node) -> Any:
     return node.meta.get("example_value")
+
+
+def device(node: fx.Node) -> torch.device:
+    """A recorded node's example is on the meta device, whatever its tensor's was."""
+    return node.meta.get("device") or example(node).device
+
+
+def requires_grad(node: fx.Node) -> bool:
+    return node.meta.get("requires_grad") or example(node).requires_grad
 
 
 def is_tensor(node: object) -> bool:
@@ -111,8 +179,8 @@ def value_inputs(node: fx.Node) -> list[fx.Node]:
     return [item for item in inputs if is_float(item) or holds_tensors(item) or _is_complex(item)]
 
 
-def scopes(node: fx.Node) -> tuple[str, ...]:
-    """Keys of the module calls around the node, outermost first: the module's id, "@", and the call's."""
+def scopes(node: fx.Node) -> tuple[Any, ...]:
+    """The module calls around the node, outermost first. Dynamo's are keys: the module's id, "@", and the call's."""
     if "scopes" not in node.meta:
         node.meta["scopes"] = dynamo.module_calls(node)
     return node.meta["scopes"]
@@ -131,10 +199,13 @@ class Line:
 
 def lines(node: fx.Node) -> list[Line]:
     """The source lines that led to the node, outermost first."""
-    found = [frame for frame in _FRAME.findall(node.meta.get("stack_trace") or "") if not frame[0].endswith(_GUARDS)]
-    return [
-        Line(file, int(number), dynamo.plain_name(function), code.strip()) for file, number, function, code in found
-    ]
+    if "lines" not in node.meta:
+        node.meta["lines"] = [
+            Line(file, int(number), dynamo.plain_name(function), code.strip())
+            for file, number, function, code in _FRAME.findall(node.meta.get("stack_trace") or "")
+            if not file.endswith(_WRAPPERS)
+        ]
+    return node.meta["lines"]
 
 
 def line(node: fx.Node) -> Line:

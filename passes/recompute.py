@@ -12,15 +12,16 @@ from torch import fx
 from mhc_compile import ops  # noqa: F401  (registers torch.ops.mhc)
 from mhc_compile.compat import tensors
 from mhc_compile.passes import cost, regions
+from mhc_compile.passes.detect import Candidate
 
-_REPLAY, _BLEND = 6, 10  # the positions of write_read's replay, and of its factor and shift
+REPLAY, _BLEND = 6, 10  # the positions of write_read's replay, and of its factor and shift
 
 
 @dataclass(frozen=True)
 class Block:
     """Sites whose backward starts from one copy of the streams."""
 
-    candidates: tuple[int, ...]
+    candidates: tuple[Candidate, ...]
     saved_bytes: int | None  # predicted for the call being compiled, beyond the plain model
     formula: sympy.Expr  # the same in the graph's symbolic sizes
 
@@ -59,7 +60,7 @@ def _schedule(run: list[fx.Node]) -> list[Block]:
         replay = [members[0].args[0]]
         for previous, node in itertools.pairwise(members):
             replay += [*previous.args[1:3], *previous.args[_BLEND:]]
-            node.update_arg(_REPLAY, list(replay))
+            node.update_arg(REPLAY, list(replay))
         per_token = cost.Run(length, connection.rule, width, itemsize, opens and not start).saved_bytes
         per_token = per_token.xreplace({cost.BLOCKS: 1, cost.TOKENS: 1})
         per_token += width * itemsize * sum(len(node.args) > _BLEND for node in members)  # the shifts

@@ -25,6 +25,10 @@ class Region:
     body_meta: dict[str, Any]
 
 
+def outputs(graph: fx.Graph) -> Sequence[fx.Node]:
+    return graph.output_node().args[0]  # type: ignore[return-value]
+
+
 def of(node: fx.Node) -> tuple[Region, ...]:
     return node.meta.get("regions", ())
 

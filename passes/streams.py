@@ -1,117 +1,192 @@
-"""Graph-building arithmetic on streams: to and from the model's layout, and through the ops on the trunk.
+"""Arithmetic on streams: to and from the model's layout, and through the ops on the trunk.
 
+It works alike on tensors, for the recorder, and on FX proxies, for the rewrite.
 Streams are ``[*tokens, n, C]`` whatever the trunk's layout: the token axes keep the trunk's order.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+import abc
+import functools
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
 from mhc_compile.compat import tensors
 from mhc_compile.passes import nodes, trunk
+from mhc_compile.passes.detect import Candidate
+from mhc_compile.passes.sums import Term
 from mhc_compile.passes.trunk import Kind, Step
 
-Value = Any  # an fx.Proxy, which records what is done to it as it would be done to a tensor
+Operand = Any  # a tensor, or an fx.Proxy, which records what is done to it as it would be done to a tensor
 
 
-@dataclass(frozen=True)
-class Streams:
+class Streams(NamedTuple):
     """The streams and gates behind one tensor of the trunk, and that tensor's channel axis."""
 
-    values: Value
-    gates: Value
-    count: int
+    values: Operand
+    gates: Operand
+    number: int
     axis: int
     dtype: torch.dtype
     device: torch.device
 
     def cast(self, dtype: torch.dtype, device: torch.device) -> "Streams":
+        if (dtype, device) == (self.dtype, self.device):
+            return self
         values, gates = self.values, self.gates
         if device != self.device:
             values, gates = values.to(device), gates.to(device)
-        return replace(
-            self, values=values if dtype == self.dtype else values.to(dtype), gates=gates, dtype=dtype, device=device
+        return Streams(
+            values if dtype == self.dtype else values.to(dtype), gates, self.number, self.axis, dtype, device
         )
 
 
-def channels_last(value: Value, axis: int) -> Value:
+def channels_last(value: Operand, axis: int) -> Operand:
     return value if axis == -1 else value.movedim(axis, -1)
 
 
-def like(value: Value, dtype: torch.dtype, axis: int, original: fx.Node) -> Value:
-    """A read, with the axes, dtype and memory order of the node that it replaces, which later views rely on."""
-    example = nodes.example(original)
+def copies(value: Operand, rank: int, count: int) -> Operand:
+    """``count`` equal streams that share the memory of a channels-last tensor."""
+    return value.contiguous().unsqueeze(-2).expand(*[-1] * (rank - 1), count, -1)
+
+
+def like(value: Operand, dtype: torch.dtype, axis: int, example: Tensor) -> Operand:
+    """A read, with the axes, dtype and memory order of the tensor that it replaces, which later views rely on."""
     if dtype != example.dtype:
         value = value.to(example.dtype)
     value = value if axis == -1 else value.movedim(-1, axis)
-    sizes, strides = nodes.shape(original), [tensors.hint(stride) for stride in example.stride()]
-    natural = [dim for dim in range(example.ndim) if dim != example.ndim + axis] + [example.ndim + axis]
-    order = sorted(range(example.ndim), key=lambda dim: dim if None in strides else -(strides[dim] or 0))
-    if [dim for dim in order if sizes[dim] != 1] == [dim for dim in natural if sizes[dim] != 1]:
+    rank, strides = example.ndim, [tensors.hint(stride) for stride in example.stride()]
+    wide = [dim for dim, size in enumerate(example.shape) if tensors.hint(size) != 1]
+    order = sorted(range(rank), key=lambda dim: dim if None in strides else -(strides[dim] or 0))
+    if [dim for dim in order if dim in wide] == sorted(wide, key=lambda dim: dim == rank + axis):
         return value
-    return value.permute(order).contiguous().permute([order.index(dim) for dim in range(example.ndim)])
+    return value.permute(order).contiguous().permute([order.index(dim) for dim in range(rank)])
 
 
-def scale(streams: Streams, factor: Value) -> Streams:
+class Weaver(abc.ABC):
+    """Takes streams along the trunk of a graph. A subclass says what the graph's nodes stand for."""
+
+    @abc.abstractmethod
+    def value(self, node: fx.Node) -> Operand: ...
+
+    @abc.abstractmethod
+    def size(self, node: fx.Node, dim: int) -> Any: ...
+
+    @abc.abstractmethod
+    def mask(self, step: Step) -> Operand:
+        """What a dropout step multiplied the trunk by."""
+
+    @abc.abstractmethod
+    def run(self, step: Step, source: Operand) -> Operand:
+        """The step's ops on another tensor, with the same other operands."""
+
+    def follow(self, streams: Streams, steps: Iterable[Step]) -> Streams:
+        return functools.reduce(self.advance, trunk.joined(steps), streams)
+
+    def advance(self, streams: Streams, step: Step) -> Streams:
+        if step.kind in (Kind.RESHAPE, Kind.PERMUTE):
+            streams = streams._replace(
+                values=self.move_tokens(streams.values, 2, step, streams.axis),
+                gates=self.move_tokens(streams.gates, 1, step, streams.axis),
+                axis=trunk.moved_axis(step, streams.axis),  # type: ignore[arg-type]
+            )
+        elif step.kind not in (
+            Kind.SAME,
+            Kind.DETACH,
+        ):  # casts wait for the next add, whose dtype is the one that counts
+            streams = streams.cast(streams.dtype, nodes.device(step.source))
+            streams = scale(streams, self.mask(step)) if step.kind is Kind.DROPOUT else self._replay(streams, step)
+        if step.kind is Kind.DETACH or (nodes.requires_grad(step.source) and not nodes.requires_grad(step.result)):
+            streams = streams._replace(values=streams.values.detach(), gates=streams.gates.detach())
+        return streams
+
+    def move_tokens(self, value: Operand, own: int, step: Step, axis: int) -> Operand:
+        """Follow a reshape or transposition with a tensor that has the token axes and then ``own`` others."""
+        rank = len(nodes.shape(step.result))
+        if step.kind is Kind.PERMUTE:
+            channel = rank + axis
+            order = [dim - (dim > channel) for dim in trunk.permutation(step.result) or () if dim != channel]
+            return value if order == sorted(order) else value.permute(*order, *range(rank - 1, rank - 1 + own))
+        if step.kind is not Kind.RESHAPE or nodes.shape(step.source) == nodes.shape(step.result):
+            return value
+        channel = rank + (trunk.moved_axis(step, axis) or 0)
+        tokens = [self.size(step.result, dim) for dim in range(rank) if dim != channel]
+        return value.reshape(*tokens, *(value.size(dim) for dim in range(-own, 0)))
+
+    def _replay(self, streams: Streams, step: Step) -> Streams:
+        """Apply a norm, activation, scale or edit to each stream."""
+        values, axis, dtype = streams.values, streams.axis, nodes.example(step.source).dtype
+        values = values if streams.dtype == dtype else values.to(dtype)
+        in_place = any(map(nodes.mutated, step.body))
+
+        def run(value: Operand) -> Operand:
+            value = value if axis == -1 else value.movedim(-1, axis)
+            return channels_last(self.run(step, value.clone() if in_place else value), axis)
+
+        if _ignores_token_axes(step, axis):
+            values = run(values)
+        elif _ignores_leading_axes(step):
+            values = run(values.movedim(-2, 0)).movedim(0, -2)
+        else:
+            values = torch.stack([run(values.select(-2, index)) for index in range(streams.number)], -2)
+        dtype = nodes.example(step.result).dtype
+        return streams._replace(values=values if isinstance(values, fx.Proxy) else values.to(dtype), dtype=dtype)
+
+    def product(self, term: Term, start: Operand = None) -> Operand:
+        """A summand, or ``start`` times its factors."""
+        first, *factors = (self.value(x) if isinstance(x, fx.Node) else x for x in (term.value, *term.factors))
+        return functools.reduce(operator.mul, factors, first if start is None else start)
+
+    def skip_factors(self, streams: Streams, site: Candidate) -> Streams:
+        """The streams times the factors that the add itself puts on the skip."""
+        skip = site.split.skip
+        return scale(streams, self.product(skip, torch.ones_like(self.value(skip.value)))) if skip.factors else streams
+
+    def branch(self, site: Candidate, axis: int, overwritten: bool) -> Operand:
+        """The sum of everything but the skip, in the trunk's shape, channels last."""
+        terms = [term for term in site.split.others if term.tensors or term.value != 0]
+        branch = functools.reduce(operator.add, map(self.product, terms))
+        if not any(nodes.shape(item) == nodes.shape(site.add) for term in terms for item in term.tensors):
+            branch = branch.expand_as(self.value(site.split.skip.value))
+        return channels_last(branch.clone() if overwritten else branch, axis).contiguous()
+
+
+def scale(streams: Streams, factor: Operand) -> Streams:
     """Multiply every stream by a tensor of the trunk's shape."""
-    return replace(
-        streams, values=(streams.values * channels_last(factor, streams.axis).unsqueeze(-2)).to(streams.dtype)
-    )
-
-
-def reshape(streams: Streams, step: Step, result: Value) -> Streams:
-    """Follow a reshape or transposition. Neither touches the channels, so only token axes move."""
-    axis = trunk.moved_axis(step, streams.axis)
-    assert axis is not None
-    values, gates = streams.values, streams.gates
-    rank, channel = len(nodes.shape(step.result)), len(nodes.shape(step.source)) + streams.axis
-    if step.kind is Kind.PERMUTE:
-        order = [dim - (dim > channel) for dim in trunk.permutation(step.result) or () if dim != channel]
-        if order != sorted(order):
-            values, gates = values.permute(*order, rank - 1, rank), gates.permute(*order, rank - 1)
-    elif nodes.shape(step.source) != nodes.shape(step.result):
-        tokens = [result.size(dim) for dim in range(rank) if dim != rank + axis]
-        values, gates = values.reshape(*tokens, streams.count, values.size(-1)), gates.reshape(*tokens, gates.size(-1))
-    return replace(streams, values=values, gates=gates, axis=axis)
+    scaled = streams.values * channels_last(factor, streams.axis).unsqueeze(-2)
+    return streams._replace(values=scaled.to(streams.dtype))
 
 
 def _ignores_token_axes(step: Step, axis: int) -> bool:
-    """Whether the step means the same on ``[*tokens, n, C]`` as on each stream in the trunk's layout."""
-    for node in step.body:
-        sides = [
-            item for item in node.all_input_nodes if nodes.is_tensor(item) and item not in (step.source, *step.body)
-        ]
-        ranks = [len(nodes.shape(item)) for item in sides]
-        if trunk.reduced_axes(node) is None:
-            if any(rank > (axis == -1) for rank in ranks) or nodes.name(node) in ("getitem", "unsqueeze", "prelu"):
-                return False
-        elif axis != -1 or trunk.reduced_axes(node) != [-1] or not _counts_from_the_end(node):
-            return False
-    return True
+    """Whether the step means the same on ``[*tokens, n, C]`` as on each stream."""
+    own = (step.source, *step.body)
+    shared = (item for node in step.body for item in node.all_input_nodes if nodes.is_tensor(item) and item not in own)
+    across = (trunk.reduced_axes(node) for node in step.body)
+    return (
+        axis == -1
+        and all(len(nodes.shape(item)) <= 1 for item in shared)
+        and all(axes in (None, [-1]) for axes in across)
+        and _ignores_leading_axes(step)
+    )
+
+
+def _ignores_leading_axes(step: Step) -> bool:
+    """Whether the step means the same with one more axis in front."""
+    return all(_counts_from_the_end(node) or _is_elementwise(nodes.name(node)) for node in step.body)
+
+
+def _is_elementwise(op: str) -> bool:
+    return op == "masked_fill" or (trunk.is_pointwise(op) and op != "prelu")
 
 
 def _counts_from_the_end(node: fx.Node) -> bool:
+    if trunk.reduced_axes(node) != [-1]:
+        return False
     spelled = [
         item
         for value in (*node.args, *node.kwargs.values())
         for item in (value if isinstance(value, Sequence) else [value])
     ]
     return nodes.name(node) in ("layer_norm", "rms_norm") or any(type(item) is int and item == -1 for item in spelled)
-
-
-def replay(streams: Streams, step: Step, run: Callable[[Value], Value]) -> Streams:
-    """Apply a norm, activation, clamp or scale to each stream. ``run`` copies the step onto another tensor."""
-    source, result = nodes.example(step.source), nodes.example(step.result)
-    values = streams.values
-    if streams.dtype != source.dtype:
-        values = values.to(source.dtype)
-    prepare = (lambda value: value.clone()) if any(map(nodes.mutated, step.body)) else (lambda value: value)
-    if _ignores_token_axes(step, streams.axis):
-        values = run(prepare(values))
-    else:
-        each = [prepare(values.select(-2, index).movedim(-1, streams.axis)) for index in range(streams.count)]
-        values = torch.stack([channels_last(run(stream), streams.axis) for stream in each], -2)
-    return replace(streams, values=values, dtype=result.dtype)

@@ -8,8 +8,9 @@ import functools
 import heapq
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import fx
@@ -29,16 +30,20 @@ class Kind(enum.Enum):
     CLAMP = "clamp"
     ACTIVATION = "activation"
     NORM = "norm"
+    DETACH = "detach"
+    EDIT = "edit"  # an elementwise op, mask or indexed assignment, whose other operands all streams share
 
 
 KEEPS_VALUES = (Kind.SAME, Kind.RESHAPE, Kind.PERMUTE)
 ON_THE_SKIP = (*KEEPS_VALUES, Kind.SCALE, Kind.DROPOUT)  # what may lie between a branch's input and its add
 
 _SAME = {"to", "type", "type_as", "float", "half", "bfloat16", "double", "contiguous", "clone", "cpu", "cuda", "pos"}
+_SAME |= {"requires_grad"}
 _RESHAPE = {"view", "reshape", "view_as", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"}
 _PERMUTE = {"permute", "transpose", "t", "swapaxes", "swapdims", "movedim", "moveaxis", "mT", "numpy_T"}
-_DROPOUT = re.compile(r"dropout([123]d)?|feature_dropout")
+DROPOUT = re.compile(r"dropout([123]d)?|feature_dropout")
 _CLAMP = {"clamp", "clip", "clamp_min", "clamp_max", "nan_to_num"}
+_INDEXED = re.compile(r"masked_(fill|scatter)|index_(put|add|copy|fill)|(\w+_)?scatter(_add)?|copy|fill|zero|setitem")
 _NORM = {"layer_norm", "rms_norm", "normalize"}
 _REDUCTION = {"mean", "var", "std", "var_mean", "std_mean", "sum", "norm", "linalg_norm", "linalg_vector_norm"}
 _ACTIVATION = re.compile(
@@ -59,8 +64,15 @@ class Step:
         return self.body[-1]
 
 
+class Route(NamedTuple):
+    """How the trunk gets to a node: a tensor that has streams, and the ops since."""
+
+    origin: fx.Node
+    steps: tuple[Step, ...] = ()
+
+
 @functools.cache
-def _is_pointwise(op: str) -> bool:
+def is_pointwise(op: str) -> bool:
     if op in _SAME or op in _CLAMP or op in ("square", "where") or (_ACTIVATION.fullmatch(op) and op != "rrelu"):
         return True
     packet = getattr(torch.ops.aten, op, None) if op else None
@@ -141,9 +153,14 @@ def axis_map(origin: fx.Node, steps: Sequence[Step]) -> dict[int, int]:
     return {start: axis for start, axis in moved.items() if axis is not None}
 
 
-def signature(steps: Iterable[Step]) -> frozenset[str]:
-    """What the plan records of a link. Dropout, clamps and casts come and go with the mode and the dtype."""
-    return frozenset(step.kind.value for step in steps if step.kind in (Kind.NORM, Kind.ACTIVATION, Kind.SCALE))
+def kinds(steps: Iterable[Step]) -> frozenset[str]:
+    """The kinds of step that change the streams whatever the mode and the dtype."""
+    changing = (Kind.NORM, Kind.ACTIVATION, Kind.SCALE, Kind.EDIT)
+    return frozenset(step.kind.value for step in steps if step.kind in changing)
+
+
+def _only_slices(index: object) -> bool:
+    return all(item is ... or isinstance(item, slice) for item in (index if isinstance(index, tuple) else [index]))
 
 
 class Trunk:
@@ -152,6 +169,7 @@ class Trunk:
     def __init__(self, facts: Facts) -> None:
         self._facts = facts
         self._steps: dict[fx.Node, Step | None] = {}
+        self._edits: dict[fx.Node, list[Step]] = {}
 
     def step(self, node: fx.Node) -> Step | None:
         if node not in self._steps:
@@ -167,6 +185,60 @@ class Trunk:
             node = step.source
         return node, steps[::-1]
 
+    def route(
+        self, node: fx.Node, age: Callable[[fx.Node], int | None], known: dict[fx.Node, Route | None]
+    ) -> Route | None:
+        """The route from the streams that were written last, among those that reach the node.
+
+        ``age`` grows with each write, and is None for a node without streams. ``known`` keeps the answers.
+        """
+        if age(node) is not None:
+            return Route(node)
+        if node not in known:
+            earlier = ((self.route(step.source, age, known), step) for step in self._choices(node))
+            routes = [Route(route.origin, (*route.steps, step)) for route, step in earlier if route is not None]
+            known[node] = max(routes, key=lambda route: (age(route.origin), -len(route.steps)), default=None)
+        return known[node]
+
+    def _choices(self, node: fx.Node) -> Sequence[Step]:
+        """The steps that end in a node: one for each operand that could be the trunk."""
+        if (step := self.step(node)) is not None:
+            return (step,)
+        if node not in self._edits:
+            usable = nodes.is_float(node) and node not in self._facts.static and nodes.shape(node)
+            self._edits[node] = self._find_edits(node) if usable else []
+        return self._edits[node]
+
+    def _find_edits(self, node: fx.Node) -> list[Step]:
+        op, edit = nodes.name(node), node.args[1] if node.target is nodes.edited else node
+        assert isinstance(edit, fx.Node)
+        if node.target is nodes.edited or _INDEXED.fullmatch(op):
+            source = node.all_input_nodes[0]
+            if source.target is nodes.edited and nodes.name(edit) == "setitem" and edit.args[2] is source.args[1]:
+                return [Step(Kind.SAME, source, (edit, node))]  # x[i] += y ends by assigning the view to itself
+            known = is_pointwise(nodes.name(edit)) or _INDEXED.fullmatch(nodes.name(edit))
+            body = tuple(dict.fromkeys([*self._between(source, edit), edit, node]))
+            reaches = edit.all_input_nodes[0] in (source, *body)
+            return [Step(Kind.EDIT, source, body)] if known and reaches else []
+        whole = (item for item in self._facts.inputs[node] if nodes.is_float(item) and item not in self._facts.static)
+        sources = [item for item in whole if nodes.shape(item) == nodes.shape(node)] if is_pointwise(op) else []
+        return [Step(Kind.EDIT, source, (node,)) for source in sources if nodes.mutated(node) in (None, source)]
+
+    def _between(self, source: fx.Node, edit: fx.Node) -> list[fx.Node]:
+        """The ops that make an edit's operands from parts of the trunk, as in ``x[i] = x[i] + y``, in order."""
+        order, found, pending = self._facts.order, set(), list(self._facts.inputs[edit])
+        while pending and len(found) < MAX_SPELLING:
+            node = pending.pop()
+            op = nodes.name(node)
+            if order[node] > order[source] and node not in found and (op in nodes.VIEWS or is_pointwise(op)):
+                found.add(node)
+                pending += node.all_input_nodes[:1] if op in nodes.VIEWS else self._facts.inputs[node]
+        body = [source]
+        for node in sorted(found, key=order.__getitem__):
+            if any(item in body for item in node.all_input_nodes):
+                body.append(node)
+        return body[1:]
+
     def _operands(self, node: fx.Node) -> list[fx.Node]:
         """The inputs that differ from stream to stream. A clamp's limits are shared by all streams."""
         op = nodes.name(node)
@@ -176,6 +248,8 @@ class Trunk:
         return [item for item in inputs if op not in _CLAMP or nodes.shape(item)]
 
     def _find(self, node: fx.Node) -> Step | None:
+        if node.target is nodes.same:
+            return Step(Kind.SAME, node.all_input_nodes[0], (node,))
         op, operands = nodes.name(node), self._operands(node)
         if len(operands) != 1 or not nodes.is_float(operands[0]) or not nodes.shape(operands[0]):
             return self._spelled_out(node)
@@ -189,9 +263,11 @@ class Trunk:
             return Kind.PERMUTE if permutation(node) else None
         if nodes.shape(node) != nodes.shape(source):
             return None
-        if op in _SAME or op in ("expand", "expand_as"):
+        if op in _SAME or op in ("expand", "expand_as") or (op == "getitem" and _only_slices(node.args[1])):
             return Kind.SAME
-        if _DROPOUT.fullmatch(op):
+        if op in ("detach", "data") or (op == "getattr" and node.args[1] == "data"):
+            return Kind.DETACH
+        if DROPOUT.fullmatch(op):
             training = nodes.argument(node, "training", node.kwargs.get("train", True), 2)
             return Kind.DROPOUT if training and nodes.argument(node, "p", 0.5, 1) != 0 else Kind.SAME
         if op in _NORM or (op == "group_norm" and nodes.argument(node, "num_groups", None, 1) == 1):
@@ -199,13 +275,14 @@ class Trunk:
         if op in _CLAMP:
             return Kind.CLAMP
         uses = sum(item is source for item in (*node.args, *node.kwargs.values()))
-        if uses == 1 and (op in ("mul", "neg") or (op == "div" and node.args[0] is source)):
+        divided = op == "div" and node.args[0] is source and not str(node.target).startswith("__r")
+        if uses == 1 and (op in ("mul", "neg") or divided):
             return Kind.SCALE
         if op in ("add", "sub", "addcmul") and any(map(nodes.is_tensor, set(node.all_input_nodes) - {source})):
-            # A parameter added to the trunk ends the chain, unless it is a norm's bias.
+            # A parameter added to the trunk is an edit, unless it is a norm's bias.
             before = self.step(self.path(source, (*KEEPS_VALUES, Kind.SCALE))[0])
             return Kind.NORM if before is not None and before.kind is Kind.NORM else None
-        return Kind.ACTIVATION if _is_pointwise(op) else None
+        return Kind.ACTIVATION if is_pointwise(op) else None
 
     def _spelled_out(self, node: fx.Node) -> Step | None:
         """A norm or activation written out: every path into the node leads through one tensor of its shape."""
@@ -222,7 +299,7 @@ class Trunk:
                 if rank > 1 and -rank in axes:  # statistics across the batch
                     return None
                 kind = Kind.NORM
-            elif not _is_pointwise(op) and not self._restores_axis(current, op, node):
+            elif not is_pointwise(op) and not self._restores_axis(current, op, node):
                 return None
             body.append(current)
             for operand in set(self._operands(current)) - seen:

@@ -12,6 +12,7 @@ class Chain:
         self.axis, self.n = axis, getattr(module, f"{name}_weight").shape[1] // hidden.shape[axis]
         self.streams = [hidden] * self.n
         self.read(module, name)
+        self.hidden = hidden  # the first branch sees the trunk as it is
 
     def read(self, module, name):
         weight, bias, scale = (getattr(module, f"{name}_{part}") for part in ("weight", "bias", "scale"))

@@ -14,11 +14,13 @@ from torch._dynamo.comptime import comptime
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 from torch._dynamo.source import GlobalStateSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._dynamo.variables import nn_module
-from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
+
+from mhc_compile.errors import MHCError
 
 __all__ = ["comptime"]
 
+set_grad_enabled = torch._C._set_grad_enabled
+HAS_MIXERS = "mhc_has_mixers"  # an attribute of an output graph that has traced a wrapper
 CHECKPOINT = torch.ops.higher_order.tag_activation_checkpoint
 FUSED_LAYER = "_transformer_encoder_layer_fwd"  # nn.TransformerEncoderLayer's inference path, which has no adds
 _RESUME = re.compile(r"torch_dynamo_resume_in_(.*)_at_\d+")
@@ -43,6 +45,13 @@ def innermost(backend: Any) -> Any:
             return getattr(backend, "compiler_fn", backend)
 
 
+def backend_keywords(callback: Any) -> dict[str, Any]:
+    """The ``mode`` and ``options`` that ``torch.compile`` was given."""
+    while callback is not None and not hasattr(callback, "compiler_fn"):
+        callback = getattr(callback, "_torchdynamo_orig_backend", None)
+    return dict(getattr(callback, "kwargs", {}))
+
+
 def is_static_input(node: fx.Node) -> bool:
     """Whether a placeholder is a module's parameter or buffer."""
     source = node.meta["source"]
@@ -51,9 +60,9 @@ def is_static_input(node: fx.Node) -> bool:
     )
 
 
-def enables_grad(node: fx.Node) -> bool:
-    """Whether a node may turn gradients on, as ``torch.enable_grad()`` inside compiled code does."""
-    return node.target is torch._C._set_grad_enabled and bool(node.args[0])
+def sets_grad(node: fx.Node) -> bool | None:
+    """What a node switches gradients to, as ``torch.no_grad()`` inside compiled code does. None for other nodes."""
+    return bool(node.args[0]) if node.target is set_grad_enabled else None
 
 
 def module_calls(node: fx.Node) -> tuple[str, ...]:
@@ -93,12 +102,6 @@ class Frame:
             return None
         where = "".join(f"{entry.filename}:{entry.lineno}: " for entry in reason.user_stack[-1:])
         return where + reason.reason.strip().partition("\n")[0]
-
-    @property
-    def call_result(self) -> str | None:
-        """The source of the value returned by the call that broke the graph."""
-        stack = [name for name in self.code.co_varnames[: self.code.co_argcount] if name.startswith("___stack")]
-        return f"L[{stack[-1]!r}]" if stack else None
 
     @property
     def is_first_compile(self) -> bool:
@@ -142,42 +145,15 @@ def mark_module_call(context: Any) -> None:
     Dynamo records ``module(x)``, but neither ``module.forward(x)`` nor another method.
     """
     tx = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    if tx.output.export or torch.compiler.is_exporting():
+        raise MHCError(
+            "Strict export cannot follow a model with mHC mixers. Use torch.export.export(..., strict=False)."
+        )
+    vars(tx.output)[HAS_MIXERS] = True
     module = tx.symbolic_locals["module"].realize().value
     innermost_call = next(reversed(tx.nn_module_stack), "")
     if innermost_call.partition("@")[0] != str(id(module)):
         tx.nn_module_stack[f"{id(module)}@method"] = (type(module).__name__, type(module))
-
-
-def trace_checkpoints_with_side_effects(is_ours: Callable[[], bool]) -> None:
-    """A side effect in a checkpointed function makes Dynamo run it uncaptured, which would hide its sites.
-
-    transformers' layers have one. For our backend alone, let it happen in the forward and not again in the backward,
-    as ``skip_fwd_side_effects_in_bwd_under_checkpoint`` does for all.
-    """
-    build = CheckpointHigherOrderVariable.__init__
-
-    def initialise(self: Any, *args: Any, **kwargs: Any) -> None:
-        build(self, *args, **kwargs)
-        self.allow_side_effects = self.allow_side_effects or is_ours()
-
-    CheckpointHigherOrderVariable.__init__ = initialise  # type: ignore[method-assign]
-
-
-def share_graphs_across(function: Callable[..., Any]) -> None:
-    """Let modules whose ``forward`` is a partial of ``function`` share a graph.
-
-    Older releases guard on the identity of that partial, and so compile once for each block. Tracing through it
-    already guards on what it holds.
-    """
-    if hasattr(nn_module, "guard_to_detect_forward_partial_monkeypatching"):
-        return
-    guard_on_forward = nn_module.guard_to_detect_forward_monkeypatching
-
-    def guard_unless_ours(source: Any, module: nn.Module) -> None:
-        if getattr(vars(module).get("forward"), "func", None) is not function:
-            guard_on_forward(source, module)
-
-    nn_module.guard_to_detect_forward_monkeypatching = guard_unless_ours  # type: ignore[assignment]
 
 
 def capture(function: Callable[..., Any], backend: Callable[..., Any]) -> Callable[..., Any]:
@@ -187,11 +163,6 @@ def capture(function: Callable[..., Any], backend: Callable[..., Any]) -> Callab
 
 def no_recompile_limit() -> AbstractContextManager[Any]:
     return torch._dynamo.config.patch(recompile_limit=2**20, accumulated_recompile_limit=2**20)
-
-
-def guard_on_hooks() -> AbstractContextManager[Any]:
-    """By default a graph ignores module hooks that were added after it was traced. An eager call must not."""
-    return torch._dynamo.config.patch(skip_nnmodule_hook_guards=False)
 
 
 def log_artifact(name: str, text: Callable[[], str]) -> None:

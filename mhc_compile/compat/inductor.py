@@ -2,6 +2,7 @@
 
 import contextvars
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -28,16 +29,21 @@ def settings(mode: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def compile_graph(
-    module: fx.GraphModule, inputs: Sequence[Any], patches: Mapping[str, Any], tag: str
-) -> Callable[..., Any]:
-    """Compile with Inductor. ``tag`` joins the cache key, for what the graph does not show."""
+def cache_tag(tag: str) -> AbstractContextManager[Any]:
+    """Inside, ``tag`` joins the keys of compiled graphs, for what a graph does not show."""
+    keys: Any = torch.compiler.config
+    return keys.patch(cache_key_tag=keys.cache_key_tag + tag)
+
+
+def is_compiled_backward(node: object) -> bool:
+    return type(node).__name__ == "CompiledFunctionBackward"
+
+
+def compile_graph(module: fx.GraphModule, inputs: Sequence[Any], patches: Mapping[str, Any]) -> Callable[..., Any]:
     from torch._inductor.compile_fx import compile_fx  # slow to import, and eager calls never need it
 
     def compiler(graph: fx.GraphModule, examples: list[Any]) -> Any:
-        keys: Any = torch.compiler.config
-        with keys.patch(cache_key_tag=keys.cache_key_tag + tag):
-            return compile_fx(graph, examples, config_patches=dict(patches))
+        return compile_fx(graph, examples, config_patches=dict(patches))
 
     splitter = _splitter.get()
     if splitter is None:

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 from torch._dynamo import OptimizedModule
+from torch.nn.modules import module as base
 
 _WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 _HOOK_TABLES = ("_forward_pre_hooks", "_state_dict_hooks", "_load_state_dict_pre_hooks")
@@ -27,9 +28,49 @@ def child(module: nn.Module, path: str) -> nn.Module | None:
     return unwrap(found)
 
 
-def own_parameter(module: nn.Module, name: str) -> Any:
-    """The parameter, or None. Several times as fast as ``getattr``."""
-    return module._parameters.get(name)
+def children(module: nn.Module) -> list[nn.Module]:
+    """Several times as fast as ``module.children()``."""
+    return [item for item in module._modules.values() if item is not None]
+
+
+def own_weight(module: nn.Module, name: str) -> Any:
+    """The parameter, what a parametrization makes of it, or None. Several times as fast as ``getattr``."""
+    found = module._parameters.get(name)
+    return getattr(module, name, None) if found is None else found
+
+
+def _tree(model: nn.Module) -> list[nn.Module]:
+    found = [model]
+    for module in found:
+        found += children(module)
+    return found
+
+
+def plain_weights(model: nn.Module) -> set[int]:
+    """The ids of the model's buffers and parameters."""
+    return {
+        id(item)
+        for module in _tree(model)
+        for table in (module._buffers, module._parameters)
+        for item in table.values()
+    }
+
+
+def owns(module: nn.Module, tensor: object) -> bool:
+    return any([item is tensor for table in (module._buffers, module._parameters) for item in table.values()])
+
+
+def is_lazy(module: nn.Module) -> bool:
+    return hasattr(module, "_initialize_hook")
+
+
+def has_hooks(model: nn.Module) -> bool:
+    """Whether any hook sees the inputs or outputs of the model's modules, other than torch's own and ours."""
+    tables = [base._global_forward_hooks, base._global_forward_pre_hooks]
+    for module in _tree(model):
+        tables += (module._forward_hooks, module._forward_pre_hooks)
+    hooks = (getattr(hook, "func", hook) for table in tables if table for hook in table.values())
+    return any(not str(getattr(hook, "__module__", "")).startswith(("torch.", "mhc_compile.")) for hook in hooks)
 
 
 def plain_path(path: str) -> str:
@@ -39,11 +80,6 @@ def plain_path(path: str) -> str:
 
 def is_compiled(function: object) -> bool:
     return hasattr(function, "_torchdynamo_orig_callable") and not getattr(function, "_torchdynamo_disable", False)
-
-
-def compiles_itself(module: nn.Module) -> bool:
-    """Whether calling the module enters ``torch.compile``."""
-    return module._compiled_call_impl is not None or is_compiled(module.forward) or is_compiled(type(module).forward)
 
 
 def remove_hooks(module: nn.Module, *hooks: Callable[..., Any]) -> None:

@@ -1,5 +1,6 @@
 """Tensors: their storage, their version counter, their symbolic sizes, and containers of them."""
 
+import math
 from typing import Any
 
 import torch
@@ -46,3 +47,45 @@ def expression(size: Any) -> Any:
 def placement(tensor: Tensor) -> object:
     """A hashable account of how a DTensor is spread. None for a plain tensor."""
     return getattr(tensor, "_spec", None)
+
+
+def is_concrete(tensor: Tensor) -> bool:
+    """Whether it is an ordinary tensor, and not one that a tracer or a function transform stands in with."""
+    plain = type(local(tensor)) in (Tensor, torch.nn.Parameter)
+    return plain and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def same_view(one: Tensor, other: Tensor) -> bool:
+    """For two views of one tensor."""
+    return is_concrete(one) and (one.shape, one.stride(), one.storage_offset()) == (
+        other.shape,
+        other.stride(),
+        other.storage_offset(),
+    )
+
+
+def is_custom(node: object) -> bool:
+    """Whether an autograd node is a Python function's, which may watch or change the gradient. FSDP2's does neither."""
+    made_by = getattr(node, "_forward_cls", None)
+    return made_by is not None and not made_by.__module__.startswith("torch.distributed")
+
+
+def stand_in(shape: tuple[int, ...], dtype: torch.dtype, spread: Any) -> Tensor:
+    """A tensor without memory. With a ``placement``, it tells what a DTensor would."""
+    example = torch.empty(shape, dtype=dtype, device="meta")
+    if spread is not None:
+        sizes = [
+            -(
+                -size
+                // math.prod(
+                    spread.mesh.size(axis)
+                    for axis, item in enumerate(spread.placements)
+                    if getattr(item, "dim", None) == dim
+                )
+            )
+            for dim, size in enumerate(shape)
+        ]
+        vars(example).update(
+            _spec=spread, placements=spread.placements, device_mesh=spread.mesh, _local_tensor=example.new_empty(sizes)
+        )
+    return example

@@ -10,36 +10,43 @@ from mhc_compile.diagnosis import figures
 from mhc_compile.diagnosis.records import Chain, Site
 
 
-def fingerprints(gates: Tensor) -> tuple[Tensor, Tensor]:
-    """A hash of each token's gates, sorted, and the tokens in that order.
+def _order(gates: Tensor) -> Tensor:
+    """The tokens, sorted by a hash of their gates.
 
     The trunk may transpose its tokens between two sites. Their gates move with them, bit for bit, so
     sorting by the gates on both sides pairs them up again. Tokens with equal gates keep their order.
     """
     bits = gates.reshape(-1, gates.shape[-1]).float().cpu().contiguous().view(torch.int32)
     factors = torch.randint(2**62, bits.shape[-1:], generator=torch.Generator().manual_seed(0), device="cpu")
-    return (bits * factors).sum(-1).sort(stable=True)
+    return (bits * factors).sum(-1).argsort(stable=True)
 
 
 class Trace:
-    def __init__(self, number: int, rule: Rule, mixer: str, pre: Tensor, gates: Tensor) -> None:
-        """Begin with the opening read. ``number`` is the chain's in the plan."""
-        self.number, self.rule = number, rule
+    def __init__(self, rule: Rule, mixer: str, pre: Tensor, gates: Tensor) -> None:
+        """Begin with the opening read."""
+        self.rule = rule
         self._matrices: list[Tensor] = []  # [tokens, n, n], with the tokens in the order of the opening read
         self._sites: list[dict[str, Any]] = []
         self._read(mixer, pre, gates, torch.arange(gates[..., 0].numel(), device="cpu"))
 
+    def __len__(self) -> int:
+        return len(self._sites)
+
+    def __copy__(self) -> "Trace":
+        twin = object.__new__(Trace)
+        vars(twin).update(vars(self), _matrices=list(self._matrices), _sites=list(self._sites))
+        return twin
+
     def _read(self, mixer: str, pre: Tensor, gates: Tensor, tokens: Tensor) -> None:
         self._mixer, self._pre = mixer, _mean(pre)
-        self.awaited, order = fingerprints(gates)
-        self._tokens = tokens[order]
+        self._tokens = tokens[_order(gates)]
 
     def add_site(
         self, name: str, module: str, source: str, used: Tensor, written: Tensor, pre: Tensor, gates: Tensor
     ) -> None:
         """A write that ``used`` the last read's gates, and the read after it, which gave ``pre`` and ``gates``."""
         n, used = self.rule.streams, used.reshape(-1, self.rule.gates)
-        tokens = self._tokens[fingerprints(used)[1].argsort()]
+        tokens = self._tokens[_order(used).argsort()]
         if self.rule.mixing == "identity":
             matrix = torch.eye(n, dtype=used.dtype, device=used.device)[None]
         else:

@@ -1,23 +1,24 @@
 """Run a model once, and watch its reads and writes."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from mhc_compile import definition
-from mhc_compile.compat import dynamo, frames, modules, tensors
+from mhc_compile.compat import modules
 from mhc_compile.diagnosis.records import Diagnosis
-from mhc_compile.diagnosis.trace import Trace, fingerprints
+from mhc_compile.diagnosis.trace import Trace
 from mhc_compile.errors import MHCError
+from mhc_compile.model import scope
 from mhc_compile.model.mixers import named_parameters
 from mhc_compile.options import Options
-from mhc_compile.runtime.binding import Binding
-from mhc_compile.runtime.resolve import Placed
-from mhc_compile.runtime.session import Session
+from mhc_compile.passes import nodes
+from mhc_compile.runtime.matching import Mixer, Site
+from mhc_compile.trial import Trial
 
 _NO_MIXERS = (
     "The model has no mixers to diagnose. Attach them with mhc_compile.prepare(model, args), by a first call under "
@@ -33,13 +34,8 @@ def diagnose(model: Callable[..., Any], args: Any = (), kwargs: Mapping[str, Any
     if isinstance(inner, nn.Module) and next(named_parameters(inner), None) is None:
         raise MHCError(_NO_MIXERS)
     trial = _Trial(inner if isinstance(inner, nn.Module) else None)
-    try:
-        trial.run(inner, args, kwargs)
-    finally:
-        trial.undo()
-    if not frames.can_capture():
-        raise MHCError(f"diagnose could not capture the model: {frames.why_not_captured()}.")
-    attached = {id(parameter) for added in trial.added.values() for _, parameter in added}
+    trial.run(inner, args, kwargs, Options(), compiled=False)
+    attached = {id(item) for change in trial.changes for added in change.added.values() for _, item in added}
     if all(id(weight) in attached for weight in trial.weights):
         ran_nothing = "No token of these inputs reaches an mHC site. Give diagnose a batch that does."
         raise MHCError(_NO_MIXERS if attached or trial.model is None else ran_nothing)
@@ -53,73 +49,49 @@ def _plain_arithmetic(like: Tensor) -> Iterator[None]:
         yield
 
 
-class _Trial(Session):
+class _Trial(Trial):
+    """Hands the coefficients of each read and write to the trace of its chain."""
+
     def __init__(self, model: nn.Module | None) -> None:
-        super().__init__(Options())
+        super().__init__()
         self.model = model
         self.traces: list[Trace] = []
         self.weights: list[Tensor] = []  # of the mixers that ran
+        self._opening: dict[tuple[object, int], Trace] = {}  # by forward pass and chain
+        self._after: dict[int, tuple[Trace, Trace]] = {}  # by the age of a write: its trace, and that as it was then
 
-    def around_graph(self, binding: Binding) -> contextlib.AbstractContextManager[Any]:
-        return _Watcher(self, binding) if binding.resolved.placed else contextlib.nullcontext()
+    def _name(self, site: Site, mixer: Mixer) -> str:
+        path = None if self.model is None else scope.path(self.model, mixer[0])
+        return site.path(mixer) if path is None else f"{path}.{mixer[1]}".lstrip(".")
 
+    def _pre(self, site: Site, mixer: Sequence[Tensor], statistics: Tensor) -> Tensor:
+        self.weights.append(getattr(site.owner, f"{site.mixer[1]}_weight"))
+        return definition.coefficients(statistics[..., :-1], mixer[1], mixer[2], site.rule)[0]
 
-class _Watcher(TorchFunctionMode):
-    """Hands the operands and results of one graph's mHC ops to the traces of their chains."""
+    def opened(self, site: Site, mixer: Sequence[Tensor], gates: Tensor, statistics: Tensor) -> None:
+        if gates.numel() and site.opener is not None:
+            with _plain_arithmetic(gates):
+                trace = Trace(site.rule, self._name(site, site.opener), self._pre(site, mixer, statistics), gates)
+            self.traces.append(trace)
+            self._opening[site.holder.token, site.slot.chain] = trace
 
-    def __init__(self, trial: _Trial, binding: Binding) -> None:
-        super().__init__()
-        self.trial, self.binding, self.names = trial, binding, binding.mixer_paths(trial.model)
-        self.mixers, placed = list(binding.resolved.mixers), binding.resolved.placed.values()
-        self.openings = [(item.connection.opening, item) for item in placed if item.connection.opening is not None]
-        self.sites = [(item.connection.mixer, item) for item in placed]
-
-    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        if func is dynamo.CHECKPOINT:  # its body would run unwatched, and no backward follows
-            with self:
-                return args[0](*args[1:])
-        result = func(*args, **(kwargs or {}))
-        if func in (torch.ops.mhc.read.default, torch.ops.mhc.write_read.default) and args[0].numel():
-            with _plain_arithmetic(args[0]):
-                note = self._note_opening if func is torch.ops.mhc.read.default else self._note_site
-                note(_local(args), _local(result))
-        return result
-
-    def _claim(self, waiting: list[tuple[int, Placed]], weight: Tensor) -> tuple[str, Placed]:
-        """The mixer's name and the site of the first waiting read with this weight, or else of the next in order."""
-        position = next((at for at, (mixer, _) in enumerate(waiting) if self._weight(mixer) is weight), 0)
-        mixer, placed = waiting.pop(position)
-        self.trial.weights.append(self._weight(mixer))
-        return self.names[mixer], placed
-
-    def _weight(self, mixer: int) -> Tensor:
-        owner, name = self.mixers[mixer]
-        return getattr(owner, f"{name}_weight")
-
-    def _note_opening(self, args: list[Any], results: list[Tensor]) -> None:
-        (_, weight, bias, scale, *_), (_, gates, statistics) = args, results
-        name, placed = self._claim(self.openings, weight)
-        rule = placed.connection.rule
-        pre = definition.coefficients(statistics[..., :-1], bias, scale, rule)[0]
-        self.trial.traces.append(Trace(placed.slot.chain, rule, name, pre, gates))
-
-    def _note_site(self, args: list[Any], results: list[Tensor]) -> None:
-        (_, _, used, weight, bias, scale, *_), (written, _, gates, statistics) = args, results
-        name, placed = self._claim(self.sites, weight)
-        pre = definition.coefficients(statistics[..., :-1], bias, scale, placed.connection.rule)[0]
-        source = str(self.binding.scene.outline.candidates[placed.connection.candidate].lines[-1])
-        trace = self._trace(placed, used, name)
-        trace.add_site(name, name.rpartition(".")[0], source, used, written, pre, gates)
-
-    def _trace(self, placed: Placed, used: Tensor, name: str) -> Trace:
-        """The chain whose last read made these gates. Each model within a model numbers its chains from 0."""
-        prints = fingerprints(used)[0]
-        for trace in reversed(self.trial.traces):
-            if trace.number == placed.slot.chain and torch.equal(trace.awaited, prints):
-                return trace
-        raise MHCError(f"The chain through {name} opens outside this call. Diagnose the model that holds all of it.")
-
-
-def _local(values: Sequence[Any]) -> list[Any]:
-    """Under tensor parallelism, this rank's tokens."""
-    return [tensors.local(value) if isinstance(value, Tensor) else value for value in values]
+    def written(
+        self, site: Site, mixer: Sequence[Tensor], used: Tensor, streams: Tensor, gates: Tensor, statistics: Tensor
+    ) -> None:
+        if not gates.numel():
+            return
+        name = self._name(site, site.mixer)
+        if site.arriving is None:
+            trace = self._opening[site.holder.token, site.slot.chain]
+        elif site.arriving.age not in self._after:
+            raise MHCError(
+                f"The chain through {name} opens outside this call. Diagnose the model that holds all of it."
+            )
+        else:
+            trace, then = self._after[site.arriving.age]
+            if len(trace) != len(then):  # a second head, which shows as a chain with the same start
+                self.traces.append(trace := copy.copy(then))
+        with _plain_arithmetic(gates):
+            source, pre = str(nodes.line(site.candidate.add)), self._pre(site, mixer, statistics)
+            trace.add_site(name, name.rpartition(".")[0], source, used, streams, pre, gates)
+        self._after[site.head.age] = trace, copy.copy(trace)

@@ -15,24 +15,24 @@ from mhc_compile.compat import tensors
 from mhc_compile.compat.distributed import is_dtensor
 from mhc_compile.errors import MHCError
 from mhc_compile.passes import nodes, trunk
-from mhc_compile.passes.detect import Detection, Site
+from mhc_compile.passes.detect import Candidate, Detection
 
 Groups = tuple[Any, ...]  # the process groups among which a trunk's tokens are divided
 
 _COLLECTIVE = re.compile(r".*(all_reduce|all_to_all|broadcast|permute_tensor|wait_tensor).*")
 
 
-def refuse(site: Site, cause: str) -> NoReturn:
+def refuse(site: Candidate, cause: str) -> NoReturn:
     raise MHCError(
         f"The mHC site at {nodes.line(site.add)} cannot run: {cause}. The trunk must be replicated or sharded over "
         "tokens, as RowwiseParallel leaves it with output_layouts=Replicate() or Shard(1)."
     )
 
 
-def of_dtensor(site: Site, axis: int, opening: bool) -> Groups:
-    """The groups of a DTensor trunk, at the add or where the chain opens."""
-    node = site.forked if opening else site.add
-    if opening:
+def of_dtensor(site: Candidate, axis: int, early: bool) -> Groups:
+    """The groups of a DTensor trunk, at the add, or where a chain that opens early leaves it."""
+    node = site.forked if early else site.add
+    if early:
         axis = next(start for start, end in trunk.axis_map(node, site.steps[site.fork :]).items() if end == axis)
     example = nodes.example(node)
     if not is_dtensor(example):
@@ -46,12 +46,18 @@ def of_dtensor(site: Site, axis: int, opening: bool) -> Groups:
     return tuple(group for group, placement in _axes(example) if not placement.is_replicate())
 
 
-def of_plain_tensor(found: Detection, site: Site) -> Groups | None:
+def of_plain_tensor(found: Detection, site: Candidate) -> Groups | None:
     """The groups of a trunk that is each rank's local tensor. None if the branch does not show them.
 
     A plain tensor does not know that it is a shard. The branch does, where it wraps the trunk in a DTensor,
     and where it unwraps its result.
     """
+    if "groups" not in site.add.meta:
+        site.add.meta["groups"] = _shown(found, site)
+    return site.add.meta["groups"]
+
+
+def _shown(found: Detection, site: Candidate) -> Groups | None:
     sharded: dict[Any, bool] = {}
     seen = False
     for example, gathered in _borders(found, site):
@@ -75,7 +81,7 @@ def _elements(example: Any) -> int:
     return math.prod(tensors.hint(size) or 1 for size in tensors.local(example).shape)
 
 
-def _borders(found: Detection, site: Site) -> Iterator[tuple[Any, bool]]:
+def _borders(found: Detection, site: Candidate) -> Iterator[tuple[Any, bool]]:
     """The DTensors next to the trunk at either end of the branch, and whether each was gathered to get there."""
     branch, elements = set(site.branch), _elements(nodes.example(site.add))
 
@@ -86,7 +92,7 @@ def _borders(found: Detection, site: Site) -> Iterator[tuple[Any, bool]]:
     for start, forwards in ((site.readers, True), (ends, False)):
         pending = list(start)
         for node in pending:
-            if node not in branch or not like_trunk(node):
+            if node not in branch or not (like_trunk(node) or nodes.holds_tensors(node)):
                 continue
             if is_dtensor(nodes.example(node)):
                 yield nodes.example(node), False

@@ -1,27 +1,50 @@
-"""A graph's run on one of several ranks."""
+"""Sites on one of several ranks. Without a process group nothing here does anything."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import weakref
+from collections.abc import Sequence
 
-from torch import distributed
+from torch import Tensor, distributed, nn
 
-from mhc_compile.distributed import fsdp, stages
-from mhc_compile.distributed.reduction import Reduction
-from mhc_compile.runtime.binding import Binding
+from mhc_compile.compat import modules
+from mhc_compile.compat.distributed import is_dtensor
+from mhc_compile.distributed import fsdp, reduction, stages
+from mhc_compile.errors import UNPREPARED, MHCError
+from mhc_compile.passes.detect import Detection
+from mhc_compile.runtime.matching import Mixer, Site
+
+_synchronised: weakref.WeakKeyDictionary[nn.Module, set[int]] = weakref.WeakKeyDictionary()
 
 
-def adapt(compiled: Callable[..., Any], reduction: Reduction, bound: Binding) -> Callable[..., Any]:
-    """The graph as this call must run it. Without a process group that is the graph itself."""
-    layout = bound.layout
-    if not (layout.mixers or layout.departures) or not (distributed.is_available() and distributed.is_initialized()):
-        return compiled
+def _has_group() -> bool:
+    return distributed.is_available() and distributed.is_initialized()
 
-    def run(*inputs: Any) -> Sequence[Any]:
-        end = len(inputs) - 2 * len(layout.arrivals)
-        start = end - 3 * len(layout.mixers)
-        whole = reduction.whole_mixers(bound, inputs[start:end])
-        fsdp.require_reduced(bound)
-        stages.require_uncut(bound)
-        return fsdp.order_backward(bound, compiled(*inputs[:start], *whole, *inputs[end:]), inputs)
 
-    return run
+def whole_mixers(
+    found: Detection, sites: Sequence[Site], mixers: dict[Mixer, list[Tensor]]
+) -> dict[Mixer, list[Tensor]]:
+    """The plain tensors to run these sites with. Raises if ranks would not keep their mixers equal."""
+    if not sites or not _has_group():
+        return mixers
+    whole = reduction.whole_mixers(found, sites, mixers)
+    for site in sites:
+        _require_synchronised(site, mixers[site.mixer])
+        fsdp.require_reduced(site)
+        stages.require_uncut(site)
+    return whole
+
+
+def splits_tokens(site: Site, hidden: Tensor) -> bool:
+    """Whether the ranks may hold different tokens of one trunk."""
+    return _has_group() and (is_dtensor(hidden) or reduction.is_tensor_parallel(site.owner))
+
+
+def _require_synchronised(site: Site, parts: Sequence[Tensor]) -> None:
+    ddp = site.call.ddp
+    if ddp is not None:
+        if ddp not in _synchronised:
+            _synchronised[ddp] = {id(parameter) for parameter in modules.synchronised_by(ddp)}
+        if any(
+            isinstance(item, nn.Parameter) and item.requires_grad and id(item) not in _synchronised[ddp]
+            for item in parts
+        ):
+            raise MHCError(UNPREPARED)

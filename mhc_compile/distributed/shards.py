@@ -5,18 +5,17 @@ nothing. Mixers enter the graph as plain tensors, and between graphs the streams
 """
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from mhc_compile.compat.distributed import is_dtensor
-from mhc_compile.passes import nodes, outline, regions
+from mhc_compile.passes import nodes, regions
 from mhc_compile.passes.detect import Detection
 from mhc_compile.passes.layout import Layout
-
-_REPLAY = 6  # the position of write_read's replay argument
+from mhc_compile.passes.recompute import REPLAY
 
 
 def _token_placements(trunk: Any, axis: int) -> tuple[Any, ...]:
@@ -44,6 +43,17 @@ def to_shard(value: Any) -> Tensor:
     return value.to_local()
 
 
+def local(value: Tensor) -> Tensor:
+    return to_shard(value) if is_dtensor(value) else value
+
+
+def shard_like(trunk: Any, axis: int, *values: Tensor) -> Sequence[Tensor]:
+    """This rank's part of tensors that have the token axes of ``trunk`` first."""
+    if type(trunk) is Tensor or not is_dtensor(trunk):
+        return values
+    return [to_shard(_placing(_token_placements(trunk, axis))(value)) for value in values]
+
+
 def from_shard(shard: Tensor, like: Any, axis: int, others: tuple[int, ...]) -> Any:
     """A contiguous shard as a DTensor with the tokens of ``like``: all its axes but ``axis`` and ``others``."""
     from torch.distributed.tensor import DTensor
@@ -68,22 +78,20 @@ class _Sharder:
 
     def run(self, found: Detection, layout: Layout) -> None:
         inputs = self.graph.find_nodes(op="placeholder")
-        first = len(inputs) - 2 * len(layout.arrivals)
-        for count, arrival in enumerate(layout.arrivals):
+        for arrival, pair in zip(layout.arrivals, layout.split_inputs(inputs)[2], strict=True):
             trunk = inputs[arrival.input]
             if is_dtensor(nodes.example(trunk)):
-                for shard in inputs[first + 2 * count : first + 2 * count + 2]:
+                for shard in pair:
                     self._wrap(shard, inputs[-1], trunk, arrival.axis)
         for node in list(self.graph.nodes):
             if "mhc_site" in node.meta and is_dtensor(node.meta["mhc_site"][1]):
                 self._localise(node)
         output = self.graph.output_node()
-        results = list(outline.outputs(self.graph))
-        first = len(results) - 2 * len(layout.departures)
-        for count, position in enumerate(layout.departures):
-            if is_dtensor(nodes.example(outline.outputs(found.graph)[position])):
-                for index in (first + 2 * count, first + 2 * count + 1):
-                    results[index] = self._call(output, to_shard, results[index])
+        own, pairs = layout.split_outputs(regions.outputs(self.graph))
+        results = list(own)
+        for departure, pair in zip(layout.departures, pairs, strict=True):
+            spread = is_dtensor(nodes.example(regions.outputs(found.graph)[departure.output]))
+            results += [self._call(output, to_shard, item) for item in pair] if spread else pair
         output.args = (tuple(results),)
 
     def _call(self, user: fx.Node, function: Callable[..., Any], *args: Any) -> fx.Node:
@@ -103,8 +111,10 @@ class _Sharder:
     def _localise(self, op: fx.Node) -> None:
         connection, example = op.meta["mhc_site"]
         args: list[Any] = list(op.args)
-        if op.target is torch.ops.mhc.read.default:  # an opening's read stays where the trunk is
-            streams, args[0] = args[0], self._call(op, to_shard, args[0])
+        if op.target is torch.ops.mhc.read.default:  # an early opening's read stays where the trunk is
+            placing = _placing(_token_placements(example, connection.axis))
+            streams = args[0] if connection.early else self._call(op, placing, args[0])
+            args[0] = self._call(op, to_shard, streams)
         else:
             placements = _token_placements(example, connection.axis)
             key = (placements, tuple(map(str, example.shape)), connection.axis)
@@ -115,8 +125,8 @@ class _Sharder:
             streams = self.shards[args[0], key][0]
             args[:3] = [self.shards[value, key][1] for value in args[:3]]
             # A replay needs every write of its block on the same tokens. Failing that, the op keeps its streams.
-            replay = [self.shards.get((value, key)) for value in args[_REPLAY]]
-            args[_REPLAY] = [] if None in replay else [pair[1] for pair in replay if pair]
+            replay = [self.shards.get((value, key)) for value in args[REPLAY]]
+            args[REPLAY] = [] if None in replay else [pair[1] for pair in replay if pair]
         op.args = tuple(args)
         for part in list(op.users):
             self._wrap(part, part, streams, -1, -2)

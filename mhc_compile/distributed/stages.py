@@ -10,8 +10,9 @@ from mhc_compile.compat import modules, tensors
 from mhc_compile.definition import Rule, coefficient_dtype
 from mhc_compile.errors import MHCError
 from mhc_compile.model.plan import OUTSIDE, Slot, plan_of
-from mhc_compile.runtime import carry
-from mhc_compile.runtime.binding import Binding
+from mhc_compile.runtime import carry, values
+from mhc_compile.runtime.carry import Carry, Head
+from mhc_compile.runtime.matching import Site
 
 
 class _Crossing(NamedTuple):
@@ -61,10 +62,9 @@ class Stage(nn.Module):
                     "the stage itself MixedPrecisionPolicy(..., cast_forward_inputs=False)."
                 )
             # Ops on the trunk may have run on either side of the cut.
-            run = carry.Run(
-                slot.chain, position, slot.axis, slot.width, rule, object(), {}, frozenset(slot.trunk or ())
-            )
-            carry.send(hidden, run, streams, gates, None)
+            kinds = frozenset(slot.trunk or ())
+            head = Head(slot.chain, position, slot.axis, slot.width, rule, object(), {}, next(values.serials), kinds)
+            carry.send(hidden, Carry(head, streams, gates, hidden))
         return args[:own]
 
     @torch.compiler.disable
@@ -73,10 +73,10 @@ class Stage(nn.Module):
         extra: list[Tensor] = []
         for count, (_, slot, _) in enumerate(self._outgoing):
             hidden = outputs[count] if count < len(outputs) else None
-            found = carry.receive(hidden, None) if isinstance(hidden, Tensor) else None
-            if not isinstance(found, tuple) or (found[0].run.chain, found[1]) != (slot.chain, slot.axis):
+            found = carry.receive(hidden) if isinstance(hidden, Tensor) else None
+            if not isinstance(found, Carry) or (found.head.chain, found.head.axis) != (slot.chain, slot.axis):
                 self._fail_to_send(count, found)
-            extra += carry.aligned(found[0], outputs[count], found[1])
+            extra += found.streams, found.gates
             outputs[count] = _sendable(outputs[count])
         return (*outputs, *map(_sendable, extra))
 
@@ -90,20 +90,18 @@ class Stage(nn.Module):
         )
 
 
-def require_uncut(bound: Binding) -> None:
+def require_uncut(site: Site) -> None:
     """Refuse to open a chain in a module that has lost some of its branches, as if to another stage.
 
     Each stage's copy would hold the opening mixer, so none would miss the streams.
     """
-    for connection in bound.layout.connections:
-        if connection.opening is not None:
-            owner, _ = list(bound.resolved.mixers)[connection.opening]
-            for slot, _ in _sites(owner, recurse=False):
-                if slot.branch and slot.branch != OUTSIDE and modules.child(owner, slot.branch) is None:
-                    raise MHCError(
-                        f"{type(owner).__name__} has an mHC site around '{slot.branch}', which has been removed. A "
-                        "module whose code holds residual adds must lie in one pipeline stage. Put the adds in blocks."
-                    )
+    owner = site.opener and site.opener[0]
+    for slot, _ in _sites(owner, recurse=False) if owner else ():
+        if slot.branch and slot.branch != OUTSIDE and modules.child(owner, slot.branch) is None:  # type: ignore[arg-type]
+            raise MHCError(
+                f"{type(owner).__name__} has an mHC site around '{slot.branch}', which has been removed. A "
+                "module whose code holds residual adds must lie in one pipeline stage. Put the adds in blocks."
+            )
 
 
 Sites = list[tuple[Slot, Rule]]

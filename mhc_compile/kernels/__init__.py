@@ -20,12 +20,21 @@ def choose(requested: str, device: torch.device, dtype: torch.dtype) -> str:
     """The path that runs streams of this device and dtype under the ``kernels`` option."""
     if requested == "auto":
         path = {"cuda": "triton", "cpu": "cpp"}.get(device.type, "reference")
-        return path if dtype in _DTYPES.get(path, ()) else "reference"
+        return path if dtype in _DTYPES.get(path, ()) and (path != "cpp" or _has_compiler()) else "reference"
     if requested in _DTYPES and dtype not in _DTYPES[requested]:
         raise MHCError(f'kernels="{requested}" has no {dtype} version. Use kernels="auto".')
     if requested == "cpp" and device.type not in ("cpu", "meta"):
         raise MHCError(f'kernels="cpp" runs on the CPU, but the model is on {device}. Use kernels="auto".')
     return requested
+
+
+@functools.cache
+def _has_compiler() -> bool:
+    try:
+        importlib.import_module(f"{__name__}.cpp.build").compiler()
+    except MHCError:
+        return False
+    return True
 
 
 def require(requested: str, rule: Rule, device: torch.device, dtype: torch.dtype) -> None:

@@ -12,7 +12,6 @@ from mhc_compile.errors import MHCError
 from mhc_compile.model.plan import plan_of
 from mhc_compile.options import Options
 from mhc_compile.removal import remove
-from mhc_compile.runtime import guards
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -33,7 +32,6 @@ def _uncompile(module: nn.Module) -> None:
     own = vars(module).get("forward")
     if modules.is_compiled(own):
         del vars(module)["forward"]
-        vars(module).pop(guards.INNER, None)
     elif isinstance(own, types.FunctionType):  # deepcopy shares functions, so this would run the original
         raise MHCError(
             f"benchmark works on a copy of the model, but the forward of its {type(module).__name__} has been replaced "

@@ -17,6 +17,7 @@ from mhc_compile.options import Architecture, Tuning
 FORMAT = 1
 PLAN_KEY, FORMAT_KEY = "mhc_plan", "mhc_format"  # both the module's attributes and its state-dict keys
 COVERED = "_mhc_covered"  # an attribute of a module that has been searched for sites, so that its plan is final
+WRAPPED = "_mhc_wrapped"  # an attribute of a module whose methods have wrappers
 OUTSIDE = "."  # the branch of a site whose add lies in a plain function: the owner is the branch itself
 
 
@@ -29,7 +30,7 @@ class Slot:
     width: int
     axis: int  # the channel axis, counted from the end
     branch: str | None  # the child that runs the branch's last layer; "" for none, None if it was never seen
-    trunk: tuple[str, ...] | None  # the kinds of op between the site before and this one
+    trunk: tuple[str, ...] | None  # has "norm" if one lies between the site before and this one; None at an opening
     turn: int  # which of the module's calls in one pass runs it
     early: bool = False  # format 1: where it opens its chain, its branch takes the opening read, not the trunk
     waits: int | None = 0  # how many earlier adds look like it until it is seen; None in format 1
@@ -75,9 +76,15 @@ class Plan:
         return any(slot.branch != OUTSIDE for slot in self.slots)
 
 
-def trunk_kinds(ops: frozenset[str]) -> tuple[str, ...]:
-    """A slot's account of the ops before it. A norm may be spelled with or without a scale."""
-    return tuple(sorted(ops - {"scale"} if "norm" in ops else ops))
+@dataclass
+class Wrapped:
+    """Why a module's methods are wrapped, and what its eager calls have shown."""
+
+    methods: tuple[str, ...] = ()
+    around_sites: bool = False  # it holds a site, or lies above one
+    is_branch: bool = False
+    opaque: dict[Any, bool] = field(default_factory=dict)  # by form of arguments: whether it is layers alone
+    surveys: dict[Any, Any] = field(default_factory=dict)  # by form of arguments: how its format-1 chains open
 
 
 def plan_of(module: nn.Module | None) -> Plan | None:

@@ -5,8 +5,8 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
+from mhc_compile.backend.captured import Captured
 from mhc_compile.compat import dynamo
-from mhc_compile.runtime.scene import Captured
 
 # Dynamo never traces such a frame again, so its causes are kept for later reports on the same class or code.
 _known: weakref.WeakKeyDictionary[Any, list[str]] = weakref.WeakKeyDictionary()

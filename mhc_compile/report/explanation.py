@@ -1,22 +1,23 @@
 """Run a model once through the passes, note what they decide, and put everything back."""
 
-import inspect
-import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import nn
 
-from mhc_compile.compat import frames, inspection, modules
-from mhc_compile.compilation import Compilation
-from mhc_compile.decisions import Recorder
-from mhc_compile.errors import MHCError, MHCWarning
+from mhc_compile.backend.binding import Binding
+from mhc_compile.backend.captured import Captured
+from mhc_compile.backend.compilation import Compilation
+from mhc_compile.compat import inspection, modules
+from mhc_compile.decisions import Ledger
+from mhc_compile.discovery import state
 from mhc_compile.model import mixers
 from mhc_compile.options import Options
 from mhc_compile.report import breaks
 from mhc_compile.report.graphs import Graph
 from mhc_compile.report.result import Report
-from mhc_compile.runtime.session import Session
+from mhc_compile.runtime.matching import Sighting, Site
+from mhc_compile.trial import Trial
 
 
 def explain(
@@ -24,48 +25,46 @@ def explain(
 ) -> Report:
     """What ``torch.compile(model, backend="mhc", options=options)`` makes of the model. It changes nothing.
 
-    The model runs once on the example inputs, in eval mode and without Inductor. It may be on the meta device.
+    The model runs on the example inputs, in eval mode and without Inductor. It may be on the meta device.
     """
-    if not frames.can_capture():
-        raise MHCError(f"explain could not capture the model: {frames.why_not_captured()}.")
-    trial = Session(Options.parse(inspection.compile_options(model, "mhc") | options))
+    parsed = Options.parse(inspection.compile_options(model, "mhc") | options)
     model = modules.unwrap(model)
-    try:
-        with warnings.catch_warnings(), inspection.graph_breaks() as heard:
-            warnings.simplefilter("ignore", MHCWarning)  # the report lists those adds
-            trial.run(model, args, kwargs)
-    finally:
-        trial.undo()
-
-    models = _models(model)
-    recorder, graphs = Recorder(models), dict[Compilation, Graph]()
-    for compilation, binding in trial.graphs:
-        if compilation not in graphs:
-            paths = [recorder.path(module, binding.scene) for module in binding.scene.called]
-            graphs[compilation] = Graph(len(graphs), compilation, paths, recorder.mixer_keys(binding))
-        graphs[compilation].runs += 1
-        recorder.add(compilation.found, binding, compilation.blocks, graphs[compilation].index)
-    recorder.decisions.breaks += breaks.outside_graphs(model, [item.captured for item, _ in trial.graphs], heard)
+    models = state.named_models(model)
+    trial = _Explanation(Ledger(models))
+    with inspection.graph_breaks() as heard:
+        trial.run(model, args, kwargs, parsed, compiled=True)
+    decisions = trial.ledger.decisions
+    decisions.breaks += breaks.outside_graphs(model, trial.ran, heard)
     return Report(
-        **vars(recorder.decisions),
+        **vars(decisions),
         model=getattr(model, "__name__", type(model).__name__),
         model_parameters=_own_parameters(models),
-        graphs=list(graphs.values()),
+        graphs=list(trial.graphs.values()),
     )
 
 
-def _models(model: Callable[..., Any]) -> dict[str, nn.Module]:
-    """The modules that paths start from: the model, a method's module, or those that a function refers to by name."""
-    function = inspect.unwrap(model) if modules.is_compiled(model) else model
-    if isinstance(owner := getattr(function, "__self__", function), nn.Module):
-        return {"": owner}
-    if not inspect.isfunction(function):
-        return {}
-    variables = inspect.getclosurevars(function)
-    named = {**variables.globals, **variables.nonlocals}
-    lists = {name: value for name, value in named.items() if isinstance(value, list | tuple)}
-    named |= {f"{name}.{index}": item for name, items in lists.items() for index, item in enumerate(items)}
-    return {name: value for name, value in named.items() if isinstance(value, nn.Module)}
+class _Explanation(Trial):
+    def __init__(self, ledger: Ledger) -> None:
+        super().__init__()
+        self.ledger = ledger
+        self.graphs: dict[Compilation, Graph] = {}
+        self.ran: list[Captured] = []
+
+    def graph(self, compilation: Compilation, binding: Binding, args: Sequence[Any]) -> None:
+        if compilation not in self.graphs:
+            call = binding.context.call
+            paths = [self.ledger.path(module, call) for module in binding.called]
+            keys = [self.ledger.key(mixer, call) for mixer in binding.mixers]
+            self.graphs[compilation] = Graph(len(self.graphs), compilation, paths, keys)
+        self.graphs[compilation].runs += 1
+        self.ran.append(compilation.captured)
+        self.ledger.add_run(compilation.describe(binding, args), self.graphs[compilation].index)
+
+    def written(self, site: Site, *tensors: Any) -> None:
+        self.ledger.add_site(site, None, None)
+
+    def declined(self, seen: Sighting, reason: str) -> None:
+        self.ledger.add_skipped(seen.candidate.add, seen.call, None, reason)
 
 
 def _own_parameters(models: Mapping[str, nn.Module]) -> int:

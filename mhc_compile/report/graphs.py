@@ -8,8 +8,8 @@ from functools import cached_property
 
 from torch import fx
 
+from mhc_compile.backend.compilation import Compilation
 from mhc_compile.compat import dynamo, modules
-from mhc_compile.compilation import Compilation
 from mhc_compile.errors import MHCError
 from mhc_compile.passes import nodes, pipeline, regions
 from mhc_compile.passes.layout import Layout
@@ -27,20 +27,22 @@ class Graph:
         self.index, self.runs = index, 0
         self._compilation = compilation
         self._code: dict[str, str] = {}
-        self._paths = dict(zip(compilation.captured.outline.calls, paths, strict=True))
+        self._paths = dict(zip(compilation.captured.calls, paths, strict=True))
         self._mixers = [_identifier(key) for key in mixers]
 
     @cached_property
     def stages(self) -> dict[str, fx.GraphModule]:
         """The graph as captured, and after each pass that ran."""
         compilation = self._compilation
-        stages = {"captured": self._named(compilation.found.graph)}
+        stages = {"captured": self._named(compilation.captured.graph)}
 
         def observe(stage: str, graph: fx.Graph) -> None:
             stages[stage] = self._named(graph)
 
         if compilation.layout not in (None, Layout()):
-            pipeline.run(compilation.found, compilation.layout, self._mixers, compilation.with_backward, observe)
+            pipeline.run(
+                compilation.captured.found, compilation.layout, self._mixers, compilation.with_backward, observe
+            )
         return stages
 
     @property
@@ -74,7 +76,7 @@ class Graph:
 
     def _named(self, graph: fx.Graph) -> fx.GraphModule:
         named, copies = fx.Graph(), dict[fx.Node, fx.Node]()
-        own = {node.name for node in self._compilation.found.graph.nodes}
+        own = {node.name for node in self._compilation.captured.graph.nodes}
         for node in graph.nodes:
             args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
             name = node.name if "mhc" in node.name and node.name not in own else self._name(node)

@@ -1,1 +1,1 @@
-"""What is attached to a model, and each call's work: matching a graph with the plan, and passing streams on."""
+"""The forward pass under way: its module calls, its tape, its streams, and matching adds with the plan."""

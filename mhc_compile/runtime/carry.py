@@ -1,32 +1,34 @@
-"""Streams on their way from one graph to the next, filed under the storage of the tensor that the model sees.
+"""The streams that travel beside a hidden state, and finding them again from an alias of it.
 
-FSDP2 and checkpointing hand on aliases, so the key is the storage. An entry lives as long as the tensor
-object, not its storage: a backward graph may save that storage, and the streams point to that graph.
+FSDP2, pipelines and plain loops hand a hidden state on where no tape sees it, so streams are also filed under its
+storage. An entry lives as long as the tensor object, not its storage: a backward graph may save that storage, and the
+streams point to that graph.
 """
 
+import functools
 import weakref
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Generic, NamedTuple, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from mhc_compile import definition
 from mhc_compile.compat import tensors
 from mhc_compile.definition import Rule
 
-Entry = TypeVar("Entry")
-
-EDITED = "it was edited in place"
+EDITED = "it was edited in place where no op could be seen, or through another view"
 SLICED = "it was sliced, or its channels were regrouped"
-DETACHED = "it was detached"
+DETACHED = "it was detached outside the model"
 REENTRANT = (
-    "it crossed a reentrant checkpoint or another autograd.Function, which would lose the streams' gradient "
-    "(pass use_reentrant=False)"
+    "it crossed an autograd.Function that runs layers, which would lose the streams' gradient "
+    "(torch.utils.checkpoint works inside the model, and anywhere with use_reentrant=False)"
 )
 
+Geometry = tuple[tuple[int, ...], tuple[int, ...], int, torch.dtype]
 
-class Run(NamedTuple):
+
+class Head(NamedTuple):
     """Where a chain stands, in one forward pass."""
 
     chain: int
@@ -35,106 +37,103 @@ class Run(NamedTuple):
     width: int
     rule: Rule
     holder: object  # the token of the call that is the forward pass
-    used: dict[int, int]  # the slots that the pass has used
-    ops: frozenset[str] = frozenset()  # on the trunk since the site
+    used: Mapping[int, int]  # the slots that the pass has used
+    age: int  # larger for a later write
+    kinds: frozenset[str] = frozenset()  # of the ops on the trunk since the site
     loose: bool = False  # just found in a block that no module encloses, so the next block may continue it
 
 
-@dataclass(eq=False)
 class Carry:
-    run: Run
-    streams: Tensor
-    gates: Tensor
-    geometry: tuple[tuple[int, ...], tuple[int, ...], int, torch.dtype]
+    """The streams and gates behind one tensor. For a DTensor they are this rank's."""
+
+    watched = False  # a hook has seen the tensor
+    pinned = False  # a checkpoint's recomputation will need the streams
+
+    def __init__(
+        self, head: Head, streams: Tensor, gates: Tensor, tensor: Tensor, replay: Sequence[Tensor] = ()
+    ) -> None:
+        self.head, self.gates = head, gates
+        self.replay = replay  # the recompute block so far: earlier streams, then each write's branch output and gates
+        self.dtype = streams.dtype
+        self.edge = (tensor.grad_fn, tensor.output_nr) if tensor.requires_grad else None
+        self._streams: Tensor | None = streams
+
+    @property
+    def streams(self) -> Tensor:
+        """They are rebuilt if a second site continues them."""
+        if self._streams is not None:
+            return self._streams
+        tokens, (streams, *writes) = self.gates.shape[:-1], self.replay
+        streams = streams.reshape(*tokens, *streams.shape[-2:])
+        writes = [item.reshape(*tokens, item.shape[-1]) for item in writes]
+        with torch.autocast(streams.device.type, enabled=False):
+            for branch, gates in zip(writes[::2], writes[1::2], strict=True):
+                streams = definition.write(streams, branch, gates)
+        return streams
+
+    def take(self) -> None:
+        """Let go of streams that the backward can rebuild. It keeps their tensor alive, and they would live as long."""
+        if self.replay and not self.pinned:
+            self._streams = None
+
+
+class _Filed(NamedTuple):
+    carry: Carry
+    geometry: Geometry
     version: int | None
-    requires_grad: bool
-    reentrant: object
-    taken: bool = False  # a graph has received it, and a checkpoint's recomputation may do so again
-    consumers: set[int] = field(default_factory=set)  # the ids of the modules that continued the chain
+    anchor: weakref.ref[Tensor]
 
 
-class Opening(NamedTuple):
-    """How a chain was opened, for a checkpoint's recomputation, which runs outside the forward pass."""
-
-    owner: int
-    used: dict[int, int]
-    opener: tuple[nn.Module, str]
+filed: dict[int | None, _Filed] = {}
 
 
-class Registry(Generic[Entry]):
-    def __init__(self) -> None:
-        self._entries: dict[int | None, tuple[Entry, weakref.ref[Tensor]]] = {}
-
-    def __len__(self) -> int:
-        return len(self._entries)
-
-    def get(self, tensor: Tensor) -> Entry | None:
-        found = self._entries.get(tensors.storage_id(tensor)) if self._entries else None
-        return None if found is None else found[0]
-
-    def discard(self, unwanted: Callable[[Entry], bool]) -> None:
-        for key, (entry, _) in self._entries.copy().items():
-            if unwanted(entry):
-                self._entries.pop(key, None)
-
-    def put(self, tensor: Tensor, entry: Entry) -> None:
-        key, base, entries = tensors.storage_id(tensor), tensors.base(tensor), self._entries
-
-        def forget(reference: weakref.ref[Tensor]) -> None:
-            if entries.get(key, (None, None))[1] is reference:
-                entries.pop(key, None)
-
-        if key is not None:
-            anchor = base if base.grad_fn is not None or tensor.grad_fn is None else tensor
-            entries[key] = entry, weakref.ref(anchor, forget)
-
-
-carries: Registry[Carry] = Registry()
-openings: Registry[tuple[Opening, ...]] = Registry()
-
-
-def _geometry(tensor: Tensor) -> tuple[tuple[int, ...], tuple[int, ...], int, torch.dtype]:
-    local = tensors.local(tensor)  # a DTensor's streams travel as local tensors
+def _geometry(tensor: Tensor) -> Geometry:
+    local = tensors.local(tensor)
     return tuple(local.shape), local.stride(), int(local.storage_offset()), local.dtype
 
 
-def send(tensor: Tensor, run: Run, streams: Tensor, gates: Tensor, reentrant: object) -> None:
-    carries.put(
-        tensor, Carry(run, streams, gates, _geometry(tensor), tensors.version(tensor), tensor.requires_grad, reentrant)
-    )
+def _forget(key: int | None, anchor: weakref.ref[Tensor]) -> None:
+    if (entry := filed.get(key)) is not None and entry.anchor is anchor:
+        filed.pop(key, None)
+
+
+def send(tensor: Tensor, carry: Carry) -> None:
+    key, base = tensors.storage_id(tensor), tensors.base(tensor)
+    if key is not None and tensors.is_concrete(tensor):
+        anchor = base if base.grad_fn is not None or tensor.grad_fn is None else tensor
+        reference = weakref.ref(anchor, functools.partial(_forget, key))
+        filed[key] = _Filed(carry, _geometry(tensor), tensors.version(tensor), reference)
 
 
 def end_pass(holder: object) -> None:
-    """Free the last streams of a forward pass's chains, which would live as long as their read is saved."""
-    carries.discard(lambda carry: carry.run.holder is holder and not carry.taken)
+    """Free a forward pass's streams, which would live as long as their read is saved."""
+    for key, entry in filed.copy().items():
+        if entry.carry.head.holder is holder:
+            filed.pop(key, None)
 
 
-def receive(tensor: Tensor, reentrant: object) -> tuple[Carry, int] | str | None:
-    """The tensor's streams and its channel axis; or what has parted it from them; or None if it had none."""
-    carry = carries.get(tensor)
-    if carry is None:
+def receive(tensor: Tensor) -> Carry | str | None:
+    """The tensor's streams; or what has parted it from them; or None if it had none."""
+    entry = filed.get(tensors.storage_id(tensor)) if filed else None
+    if entry is None:
         return None
-    gained = tensor.requires_grad and not carry.requires_grad
-    if gained and tensor.is_leaf:
+    carry = entry.carry
+    if carry.edge is not None and carry.edge[0] is not None and tensor.is_leaf and torch.is_grad_enabled():
         return DETACHED
-    if gained or (carry.requires_grad and reentrant is not carry.reentrant):
-        return REENTRANT
-    if carry.requires_grad and not tensor.requires_grad and torch.is_grad_enabled():
-        return DETACHED
-    if tensors.version(tensor) != carry.version:
+    if tensors.version(tensor) != entry.version:
         return EDITED
     geometry = _geometry(tensor)
-    if geometry == carry.geometry:
-        return carry, carry.run.axis
-    (sizes, strides, *rest), (old_sizes, old_strides, *old_rest) = geometry, carry.geometry
-    channels = (old_sizes[carry.run.axis], old_strides[carry.run.axis])
+    if geometry == entry.geometry:
+        return carry
+    (sizes, strides, *rest), (old_sizes, old_strides, *old_rest) = geometry, entry.geometry
+    channels = (old_sizes[carry.head.axis], old_strides[carry.head.axis])
     axis = next((axis for axis in range(-1, -len(sizes) - 1, -1) if (sizes[axis], strides[axis]) == channels), None)
     same_elements = (
         _is_dense(sizes, strides)
         and _is_dense(old_sizes, old_strides)
         and torch.Size(sizes).numel() == torch.Size(old_sizes).numel()
     )
-    return (carry, axis) if axis is not None and same_elements and rest == old_rest else SLICED
+    return _aligned(entry, tensor, axis) if axis is not None and same_elements and rest == old_rest else SLICED
 
 
 def _is_dense(sizes: tuple[int, ...], strides: tuple[int, ...]) -> bool:
@@ -153,15 +152,14 @@ def _token_order(sizes: tuple[int, ...], strides: tuple[int, ...], axis: int) ->
     return order, [tokens[dim][0] for dim in order]
 
 
-def aligned(carry: Carry, tensor: Tensor, axis: int) -> tuple[Tensor, Tensor]:
-    """The streams and gates with the token axes of ``tensor``, a reshaped or transposed view of theirs."""
-    if _geometry(tensor) == carry.geometry:
-        return carry.streams, carry.gates
-    old, _ = _token_order(*carry.geometry[:2], carry.run.axis)
+def _aligned(entry: _Filed, tensor: Tensor, axis: int) -> Carry:
+    """The streams with the token axes of ``tensor``, a reshaped or transposed view of theirs."""
+    carry = entry.carry
+    old, _ = _token_order(*entry.geometry[:2], carry.head.axis)
     new, sizes = _token_order(*_geometry(tensor)[:2], axis)
 
     def follow(value: Tensor) -> Tensor:
         in_memory_order = value.movedim(old, list(range(len(old)))).reshape(*sizes, *value.shape[len(old) :])
         return in_memory_order.movedim(list(range(len(new))), new).contiguous()
 
-    return follow(carry.streams), follow(carry.gates)
+    return Carry(carry.head._replace(axis=axis), follow(carry.streams), follow(carry.gates), tensor)

@@ -1,0 +1,92 @@
+"""The ``torch.compile`` backend, and what gives any other backend the rewritten graphs of a model with mixers."""
+
+import functools
+import warnings
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from types import FrameType
+from typing import Any
+
+from torch import fx
+
+from mhc_compile import wrappers
+from mhc_compile.backend.compilation import Compilation, Compiler
+from mhc_compile.compat import dynamo, frames, inductor, modes, patches
+from mhc_compile.errors import MHCWarning
+from mhc_compile.options import Options
+from mhc_compile.runtime import stack
+
+_warned: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def backend(
+    module: fx.GraphModule,
+    examples: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    """``torch.compile(model, backend="mhc")``."""
+    parsed = _parse({"mode": mode, "options": options})
+    compilation = Compilation(module, examples, lambda *graph: inductor.compile_graph(*graph, parsed.inductor))
+    if parsed.architecture.get("streams") != 1:
+        _warn_unless_found(compilation)
+    return compilation
+
+
+def without_compiler(module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+    """A backend that runs the rewritten graph as it is."""
+    return Compilation(module, examples, None)
+
+
+def _parse(keywords: Mapping[str, Any]) -> Options:
+    return Options.parse({"mode": keywords.get("mode"), **(keywords.get("options") or {})})
+
+
+def _recorded(keywords: Mapping[str, Any]) -> Callable[[FrameType], Callable[[], object]]:
+    """The recorder is on beneath each compiled call, and runs whatever Dynamo leaves out."""
+    options = functools.cache(lambda: _parse(keywords))
+
+    def enter(frame: FrameType) -> Callable[[], object]:
+        stack.enter_compiled(frame, options())
+        if modes.is_on():
+            return lambda: None
+        modes.push(wrappers.runner)
+        return modes.pause
+
+    return enter
+
+
+def _before(other: Compiler) -> Compiler:
+    if dynamo.innermost(other) is without_compiler:
+        return other
+    return lambda module, examples: Compilation(module, examples, other)
+
+
+def _warn_unless_found(compilation: Compilation) -> None:
+    """A later graph may still have sites, so the verdict waits until the outermost call returns."""
+    context = stack.current()
+    outside, path = context.call.outside, context.call.path
+    if context.tape.observer is None and not frames.in_backward() and "warns" not in outside.notes:
+        outside.notes["warns"] = True
+        subject = path[0].module if path else compilation.captured.code
+        weakref.finalize(outside, _warn, outside.notes, subject).atexit = False
+
+
+def _warn(notes: Mapping[str, Any], subject: Any) -> None:
+    if "found" not in notes and subject not in _warned:
+        _warned.add(subject)
+        warnings.warn(
+            'backend="mhc" found no residual add to rewrite, so this runs as the plain model under Inductor. '
+            "mhc_compile.explain(model, args) lists the adds that were left alone, and why.",
+            MHCWarning,
+            stacklevel=2,
+        )
+
+
+frames.never_compile(_warn, nor_callees=True)
+patches.around_compiled_calls(backend, _recorded)
+patches.before_other_backends(backend, _before)
+patches.trace_past_our_mode()
+patches.trace_checkpoints_with_side_effects((backend, without_compiler))
+inductor.split_after_rewrite(lambda compiler: dynamo.innermost(compiler) is backend)

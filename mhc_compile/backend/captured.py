@@ -1,0 +1,56 @@
+"""One of Dynamo's graphs, flattened and searched for candidates, with the frame that it came from."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor, fx, nn
+
+from mhc_compile.compat import dynamo, modules
+from mhc_compile.passes import detect, facts, nodes, regions
+
+Path = tuple[int, ...]  # module calls, outermost first
+
+
+class Captured:
+    """Module calls are given by index, since Dynamo reuses a graph for other modules."""
+
+    def __init__(self, module: fx.GraphModule, frame: dynamo.Frame) -> None:
+        self.code, self.resumes, self.graph_break = frame.code, frame.resumes, frame.graph_break
+        sources = frame.input_sources(module)
+        self.graph = regions.flatten(module, sources)
+        facts.follow_mutations(self.graph)
+        self.found = detect.detect(self.graph)
+        self.inputs = {node: position for position, node in enumerate(self.graph.find_nodes(op="placeholder"))}
+        self.body = [node for node in self.graph.nodes if node.op not in ("placeholder", "output")]
+
+        known = {str(key): source for key, (_, source) in frame.modules().items()}
+        self.calls: dict[str, int] = {}  # by Dynamo's key
+        self.paths: dict[fx.Node, Path] = {}
+        for node in self.body:  # a call of a module that has no source belongs to the code around it
+            keys = (key for key in nodes.scopes(node) if key.partition("@")[0] in known)
+            self.paths[node] = tuple(self.calls.setdefault(key, len(self.calls)) for key in keys)
+        self.flowing = [node for node in self.inputs if nodes.is_float(node) and node not in self.found.facts.static]
+        self._called = frame.reader([known[key.partition("@")[0]] for key in self.calls])
+        self._flowing = frame.reader([sources[self.inputs[node]] for node in self.flowing])
+
+    def read(self, scope: dict[str, Any]) -> tuple[list[nn.Module], dict[fx.Node, Tensor]]:
+        """From the locals of a call of the frame: the module of each call, and the inputs that may be a trunk."""
+        called = [modules.unwrap(module) for module in self._called(scope)]
+        return called, dict(zip(self.flowing, self._flowing(scope), strict=True))
+
+    @property
+    def is_whole(self) -> bool:
+        return not self.resumes and self.graph_break is None
+
+    @cached_property
+    def layer_paths(self) -> Sequence[Path]:
+        return list(dict.fromkeys(self.paths[node] for node in self.body if node in self.found.facts.layers))
+
+    @cached_property
+    def all_paths(self) -> Sequence[Path]:
+        return list(dict.fromkeys(path[:end] for path in set(self.paths.values()) for end in range(len(path) + 1)))
+
+    def fused_layers(self) -> Iterator[fx.Node]:
+        """Layers of torch.nn that ran as one op, which shows no adds."""
+        return (node for node in self.body if nodes.name(node) == dynamo.FUSED_LAYER)

@@ -1,0 +1,225 @@
+"""One Dynamo graph from capture to callable: detect, match with the plan, rewrite, compile."""
+
+import functools
+import hashlib
+import re
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from mhc_compile import decisions, kernels, ops, wrappers
+from mhc_compile.backend import fallback
+from mhc_compile.backend.binding import Binding
+from mhc_compile.backend.captured import Captured
+from mhc_compile.backend.flows import Flows
+from mhc_compile.backend.repeat import Repeat
+from mhc_compile.compat import dynamo, inductor, modes, modules, tensors
+from mhc_compile.discovery import growth, methods, search
+from mhc_compile.discovery.growth import Change
+from mhc_compile.distributed import shards
+from mhc_compile.eager import following
+from mhc_compile.errors import MHCError
+from mhc_compile.model import attach
+from mhc_compile.passes import fuse, nodes, pipeline, regions
+from mhc_compile.passes.layout import Arrival, Layout, Spec
+from mhc_compile.passes.recompute import Block
+from mhc_compile.passes.rewrite import stream_dtype
+from mhc_compile.runtime import stack
+from mhc_compile.runtime.matching import Match, Unsearched
+from mhc_compile.runtime.stack import Context
+
+Compiler = Callable[[fx.GraphModule, list[Any]], Callable[..., Any]]
+
+_pending = threading.local()  # what a graph's guard has just found, for the run that follows it
+
+
+@functools.cache
+def _cache_tag() -> str:
+    """Inductor's caches key on the graph, which names our ops but does not show their backward."""
+    return "mhc" + hashlib.sha256(Path(ops.__file__).read_bytes()).hexdigest()
+
+
+class Compilation:
+    """The callable that the backend returns. It finds each call's mixers and streams, and runs the graph.
+
+    An error is kept for the call to raise. Raised here it would be wrapped, or swallowed under ``suppress_errors``.
+    """
+
+    def __init__(self, module: fx.GraphModule, examples: Sequence[Any], compiler: Compiler | None) -> None:
+        frame, context = dynamo.Frame(), stack.current()
+        self.before = self.after = module
+        self.captured = Captured(module, frame)
+        self.layout: Layout | None = None
+        self.blocks: list[Block] = []
+        self.with_backward = torch.is_grad_enabled() or any(map(dynamo.sets_grad, self.captured.body))
+        self._repeat: Repeat | None = None
+        self._grown = False
+
+        called, inputs = self.captured.read(frame.locals)
+        bound: Binding | MHCError
+        try:
+            if self._expose(context, called, [item for item, _ in frame.modules().values()]):
+                frame.restart()
+            bound = self._bind(context, called, inputs, first=True)
+            for connection in bound.layout.connections if bound.layout else ():
+                device = nodes.device(connection.candidate.add)
+                kernels.require(connection.tuning.kernels, connection.rule, device, stream_dtype(connection))
+        except MHCError as error:
+            bound = error.with_traceback(None)
+        if self._grown and frame.is_first_compile and isinstance(bound, Binding):
+            frame.restart()  # Dynamo guards on what attaching changes, so this spares the second call a recompile
+        if isinstance(bound, Binding) and bound.layout is not None:
+            self.layout = bound.layout
+            names = {mixer: site for site in bound.sites.values() for mixer in (site.opener, site.mixer)}
+            self._names = [re.sub(r"\W", "_", names[mixer].path(mixer)) for mixer in bound.mixers]
+            self._flows = Flows(self.captured.found, self.captured.flowing, bound.sites)
+            self._compiled = self._build(bound.layout, examples, compiler)
+            decisions.log(self.describe(bound), self.after)
+        frame.guard(self._guard, "mhc: the modules' plans, their mixers and the incoming streams fit this graph")
+        _pending.call = self, bound
+
+    def describe(self, bound: Binding, args: Sequence[Any] = ()) -> decisions.Run:
+        return decisions.Run(bound, self.blocks, self.captured.graph_break, args)
+
+    def _expose(self, context: Context, called: Sequence[nn.Module], touched: Sequence[nn.Module]) -> bool:
+        """Change the model so that a second trace shows its adds, and whose they are. False if it already does."""
+        captured, outer = self.captured, [call.module for call in context.call.path]
+
+        def around(node: fx.Node) -> list[Any]:
+            return [*outer, *(called[index] for index in captured.paths[node])]
+
+        paths = [path for node in captured.fused_layers() if (path := around(node))]
+        kinds = {(path[0], type(path[-1])) for path in paths}  # their like too, which would each cost a recompile
+        fused = {item for top, kind in kinds for item in top.modules() if type(item) is kind}
+        fused = {module for module in fused if not modules.has_forward_pre_hook(module, attach.keep_unfused)}
+        unwrapped = list(methods.unwrapped(captured.found, around, touched))
+        with Change(context.tape.observer) as change:
+            for module in fused:
+                change.protect(module)
+                module.register_forward_pre_hook(attach.keep_unfused)
+            for module, name in unwrapped:
+                change.protect(module)
+                wrappers.wrap_method(module, name)
+        return bool(fused or unwrapped)
+
+    def _bind(self, context: Context, called: list[nn.Module], inputs: dict[fx.Node, Tensor], first: bool) -> Binding:
+        """Match the graph with this call. Modules that have not been searched for sites are searched first."""
+        bind = functools.partial(Binding, self.captured, context, called, inputs)
+        head_of = functools.partial(following.head_of, context=context)
+        binding = bind(Match())
+        if first and not all(map(binding.holds_all_of, context.call.path)):
+            self._grown |= wrappers.grower.grow_at_first_sight(context, head_of)
+        searched = set()
+        while True:
+            try:
+                return bind(Match()).resolve()
+            except Unsearched as unsearched:
+                holder = unsearched.holder
+            if holder.module in searched:
+                raise MHCError(growth.unsearchable(holder.module, "running it once more did not reach them"))  # type: ignore[arg-type]
+            searched.add(holder.module)
+            try:
+                found = search.draft(bind, binding.holds_all_of)
+            except Unsearched as unsearched:
+                wrappers.grower.grow(unsearched.holder, context, head_of)
+            else:
+                with Change(context.tape.observer) as change:
+                    wrappers.grower.attach(found, [*called, context.call.module], change)  # type: ignore[list-item]
+            self._grown = True
+
+    def _guard(self, scope: dict[str, Any]) -> bool:
+        paused = modes.pause()
+        try:
+            context, (called, inputs) = stack.current(), self.captured.read(scope)
+            bound: Any = self._repeat and self._repeat.parameters(context, called, inputs.values())
+            if bound:
+                context.call.outside.notes["found"] = True
+            else:
+                bound = self._bind(context, called, inputs, first=False)
+                if bound.layout is not None and bound.layout != self.layout:
+                    return False
+                self._repeat = Repeat.of(bound)
+        except MHCError as error:  # any graph of the frame can raise it, so none is compiled for that
+            bound = error.with_traceback(None)
+        finally:
+            modes.resume(paused)
+        _pending.call = self, bound
+        return True
+
+    def _rewrite(self, layout: Layout) -> fx.GraphModule:
+        graph, self.blocks = pipeline.run(self.captured.found, layout, self._names, self.with_backward)
+        shards.run_on_shards(graph, self.captured.found, layout)
+        if not self.with_backward:
+            fuse.drop_autograd(graph)
+        return regions.assemble(graph)
+
+    def _build(self, layout: Layout, examples: Sequence[Any], compiler: Compiler | None) -> Callable[..., Any]:
+        if layout == Layout():
+            return self.before.forward if compiler is None else compiler(self.before, list(examples))
+        self.after = module = self._rewrite(layout)
+        if compiler is None:
+            return module.forward
+        inputs = [*examples, *(inductor.fake(_example(spec), static=True) for mixer in layout.mixers for spec in mixer)]
+        for arrival in layout.arrivals:
+            inputs += self._arrival_examples(arrival)
+        placeholders = module.graph.find_nodes(op="placeholder")
+        for node, value in list(zip(placeholders, inputs, strict=True))[len(examples) :]:
+            node.meta["example_value"] = value
+        inductor.inherit_from_dynamo(module, self.before, layout.split_inputs(placeholders)[1])
+        with inductor.cache_tag(_cache_tag()):
+            return compiler(module, inputs)
+
+    def _arrival_examples(self, arrival: Arrival) -> list[Tensor]:
+        """Streams and gates with the token sizes, symbolic or not, of the input that they come with."""
+        trunk = nodes.example(list(self.captured.inputs)[arrival.input])
+        tokens = inductor.fake(tensors.local(trunk).detach(), static=False).movedim(arrival.axis, -1)[..., 0]
+        examples = []
+        for spec in (arrival.streams, arrival.gates):
+            spread = tokens[(..., *[None] * len(spec.shape))].expand(*tokens.shape, *spec.shape)
+            example = spread.to(spec.dtype).clone(memory_format=torch.contiguous_format)
+            examples.append(example.requires_grad_(spec.requires_grad))
+        return examples
+
+    def __call__(self, *args: Any) -> Sequence[Any]:
+        compilation, bound = vars(_pending).pop("call", (None, None))
+        if compilation is not self:
+            raise MHCError(
+                "An mHC graph ran without its guards, which find each call's mixers. Do not use skip_guard_eval_unsafe "
+                "or guard_filter_fn on a model with mixers."
+            )
+        if isinstance(bound, MHCError):
+            raise bound
+        paused = modes.pause()
+        try:
+            if isinstance(bound, list):
+                return self._run(*args, *bound)
+            if bound.layout is None:
+                return fallback.run(bound, args)
+            if (observer := bound.context.tape.observer) is not None:
+                observer.graph(self, bound, args)
+            return bound.run(self._run, args, self._flows)
+        finally:
+            modes.resume(paused)
+
+    def _run(self, *inputs: Any) -> Any:
+        """A compiled backward hides our ops, and would answer ``create_graph=True`` with an error of its own."""
+        outputs = self._compiled(*inputs)
+        if self.with_backward and self.after is not self.before:
+            for node in {getattr(output, "grad_fn", None) for output in outputs}:
+                if inductor.is_compiled_backward(node):
+                    node.register_prehook(_refuse_create_graph)  # type: ignore[union-attr]
+        return outputs
+
+
+def _refuse_create_graph(gradients: Any) -> None:
+    if torch.is_grad_enabled():
+        ops.refuse_second_order()
+
+
+def _example(spec: Spec) -> Tensor:
+    with torch.inference_mode(False):
+        return nn.Parameter(torch.empty(spec.shape, dtype=spec.dtype, device=spec.device), spec.requires_grad)

@@ -1,0 +1,1 @@
+"""Making and growing a plan: the only step that changes a model."""

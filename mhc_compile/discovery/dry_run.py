@@ -1,0 +1,155 @@
+"""Record one whole call of a model as plain residual code, whatever breaks Dynamo would make in it."""
+
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx, nn
+
+from mhc_compile.compat import frames, modes, tensors
+from mhc_compile.discovery import state
+from mhc_compile.options import Options
+from mhc_compile.passes import detect, nodes
+from mhc_compile.passes.detect import Detection
+from mhc_compile.runtime import slices, stack
+from mhc_compile.runtime.calls import Call
+from mhc_compile.runtime.carry import Head
+from mhc_compile.runtime.graphs import GraphMatch
+from mhc_compile.runtime.matching import Match
+from mhc_compile.runtime.recorder import Recorder
+from mhc_compile.runtime.stack import Arguments, Context
+from mhc_compile.runtime.tape import Tape
+from mhc_compile.runtime.values import Op, Value
+
+
+class Recording(NamedTuple):
+    found: Detection
+    values: list[Value]  # in the order of the graph's nodes
+    top: Call
+    heads: dict[Value, Head]  # of the inputs that bring streams
+
+    @property
+    def modules(self) -> list[nn.Module]:
+        """Those that ran."""
+        calls = dict.fromkeys(value.call for value in self.values if value.call is not None)
+        return list(dict.fromkeys(item.module for call in calls for item in call.path if item.module is not None))
+
+    def skips_weights(self, model: nn.Module) -> bool:
+        used = {id(value.tensor()) for value in self.values if value.static and value.tensor}
+        return any(id(parameter) not in used for name, parameter in model.named_parameters() if "mhc" not in name)
+
+
+class RecordedMatch(GraphMatch):
+    def __init__(self, recording: Recording, match: Match) -> None:
+        super().__init__(recording.found, match)
+        self.recording = recording
+
+    def value(self, node: fx.Node) -> Value:
+        return self.recording.values[node.meta["index"]]
+
+    def call(self, node: fx.Node) -> Call:
+        return self.value(node).call or self.recording.top
+
+    def incoming(self, node: fx.Node) -> Head | None:
+        return self.recording.heads.get(self.value(node))
+
+
+class _DryRecorder(Recorder):
+    """It keeps nothing for a backward if it is ``frugal``, and can undo edits of parameters."""
+
+    def __init__(self, model: object, frugal: bool) -> None:
+        super().__init__()
+        self.frugal = frugal
+        own = model.parameters() if isinstance(model, nn.Module) else ()
+        self.parameters = [(item, item.data) for item in own if not nn.parameter.is_lazy(item)]
+        self.unedited = {tensors.storage_id(data): data for _, data in self.parameters}
+        self.edited: list[tuple[Tensor, Tensor]] = []
+
+    def run(self, op: Op, context: Context, args: Sequence[Any], kwargs: dict[str, Any], frame: FrameType) -> Any:
+        if op.in_place and args and isinstance(args[0], Tensor):
+            data = self.unedited.pop(tensors.storage_id(args[0]), None)
+            self.edited += [] if data is None else [(data, data.clone())]
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not self.frugal):
+            return super().run(op, context, args, kwargs, frame)
+
+    def undo(self) -> None:
+        for data, value in self.edited:
+            data.copy_(value)
+        for parameter, data in self.parameters:
+            if type(data) is Tensor and tensors.storage_id(parameter) != tensors.storage_id(data):
+                parameter.data = data
+
+
+def record(
+    model: Callable[..., Any],
+    arguments: Arguments,
+    options: Options | None,
+    training: bool,
+    head_of: Callable[[Tensor], Head | None] = lambda tensor: None,
+) -> Recording:
+    """Run a function, or a method of a module. The model, the arguments and the random state stay as they were."""
+    with frames.uncompiled(), modes.only(None):
+        try:
+            return _record(model, arguments, options, training, head_of, frugal=True)
+        except RuntimeError as error:
+            if "grad" not in str(error):
+                raise
+        return _record(model, arguments, options, training, head_of, frugal=False)  # its forward takes gradients
+
+
+def _record(
+    model: Any,
+    arguments: Arguments,
+    options: Options | None,
+    training: bool,
+    head_of: Callable[[Tensor], Head | None],
+    frugal: bool,
+) -> Recording:
+    context, heads = stack.outside(Tape(), options), dict[Value, Head]()
+    tape, top = context.tape, context.call
+    tape.log = log = []
+
+    def copied(old: Tensor, new: Tensor) -> None:
+        if not frugal and old.requires_grad:
+            new.requires_grad_()
+        if (head := head_of(old)) is not None:
+            heads[tape.entry(new, top).value] = head
+
+    function, recorder = model, _DryRecorder(model, frugal)
+    if arguments.method != "__call__":
+        function, context = getattr(model, arguments.method), context.enter(model, arguments)
+    with state.preserved(model, arguments, training):
+        args, kwargs = state.private_copy(arguments.args, arguments.kwargs, copied)
+        try:
+            with modes.only(recorder):
+                result = stack.within(context, function, *args, **kwargs)
+        finally:
+            recorder.undo()
+    outputs = [tape.entry(item, top).value for item in tensors.tree_leaves(result) if isinstance(item, Tensor)]
+    history = _with_inputs([*log, *outputs])
+    with modes.unobserved():
+        graph = slices.build(history)
+        made = dict(zip(history, graph.nodes, strict=True))
+        graph.output(tuple(made[value] for value in outputs))
+        return Recording(detect.detect(graph), history, top, heads)
+
+
+def _with_inputs(values: list[Value]) -> list[Value]:
+    seen = set(values)
+    for value in values:
+        for item in value.inputs:
+            if item not in seen:
+                seen.add(item)
+                values.append(item)
+    return sorted(seen, key=lambda value: value.serial)
+
+
+def around(node: fx.Node) -> list[nn.Module]:
+    """The modules whose calls lie around a recorded node."""
+    return [call.module for call in nodes.scopes(node)]
+
+
+def modules_of(function: Any, recording: Recording) -> list[nn.Module]:
+    """The modules that a function may call directly: those that ran, and those that it names."""
+    return [*recording.modules, *(item for model in state.named_models(function).values() for item in model.modules())]

@@ -1,0 +1,1 @@
+"""Running sites on real tensors, as the recorder meets them."""

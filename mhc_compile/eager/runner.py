@@ -1,0 +1,181 @@
+"""The recorder that runs the mHC model: at each add it asks the detector and the plan, and runs the site."""
+
+import functools
+from collections.abc import Sequence
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mhc_compile.discovery import growth, search
+from mhc_compile.discovery.growth import Change, Grower
+from mhc_compile.eager import early, following, sites
+from mhc_compile.eager.following import TapeWeaver
+from mhc_compile.errors import MHCError
+from mhc_compile.model.plan import COVERED, Slot, plan_of
+from mhc_compile.runtime import matching, recorder, stack, values
+from mhc_compile.runtime.carry import Carry
+from mhc_compile.runtime.matching import Match, Sighting, Site, Unsearched
+from mhc_compile.runtime.recorder import Recorder
+from mhc_compile.runtime.slices import Slice
+from mhc_compile.runtime.stack import Context
+from mhc_compile.runtime.tape import Held, leaf
+from mhc_compile.runtime.values import Op, Value
+
+_WATCHES = ("requires_grad", "retain_grad", "register_hook")  # these ask for a tensor's gradient
+
+
+class _Causal(Match):
+    def __init__(self, context: Context) -> None:
+        super().__init__()
+        self.early = context.tape.early
+
+    def waits(self, owner: nn.Module, number: int, slot: Slot) -> int:
+        if slot.waits is None and self.early is not None:
+            return self.early.survey.waits.get((owner, number), 0)
+        return slot.waits or 0
+
+
+class Runner(Recorder):
+    def __init__(self, grower: Grower) -> None:
+        super().__init__()
+        self.grower = grower
+
+    def run(self, op: Op, context: Context, args: Sequence[Any], kwargs: dict[str, Any], frame: FrameType) -> Any:
+        tape, call = context.tape, context.call
+        if op.is_layer and context.options is not None and not call.active:
+            self.grower.grow_at_first_sight(context, functools.partial(following.head_of, context=context))
+        value, operands, parents = tape.describe(op, args, kwargs, call)
+        if op.is_add and _may_hold_sites(context) and (len(operands) > 1 or (operands and value.inputs[0].is_open)):
+            value.position = context.position or stack.position(frame)
+            result = self._add(value, operands, parents, context, args, kwargs)
+        elif parents and values.is_dropout(op) and parents[0].reached:
+            result = _dropout(value, operands, parents, context, args, kwargs)
+        else:
+            if parents and op.name in _WATCHES and (streams := following.settle(operands[0], context)) is not None:
+                streams.watched = True
+            if tape.early is not None and tape.early.unopened:
+                args, kwargs = tape.early.operands(value, operands, tape.observer) or (args, kwargs)
+            result = op.function(*args, **kwargs)
+            if not recorder.changes_something(op, args, kwargs, result):
+                return result
+            tape.record(value, operands, parents, result)
+        if tape.early is not None:
+            tape.early.count(value)
+        return result
+
+    def _add(
+        self, value: Value, operands: list[Tensor], parents: list[Held], context: Context, args: Any, kwargs: Any
+    ) -> Any:
+        """An add is judged before it runs, since a site needs no plain sum, and an in-place one would lose a summand."""
+        op, tape = value.op, context.tape
+        assert op is not None
+        example = _example(op, operands, args, kwargs)
+        site = history = None
+        if example is not None:
+            value.describe(example)
+            history = Slice(value, parents, as_add=True)
+            site = self._place(history, context) if history.verdict.candidate is not None else None
+        if site is None or history is None or example is None:
+            kept = [operands[0].clone(), *operands[1:]] if op.in_place else operands  # a longer sum may be a site
+            result = op.function(*args, **kwargs)
+            held = tape.record(value, operands, parents, result, keep=True)
+            held.operands = kept
+            return result
+        weaver = TapeWeaver(history, context, list(zip(value.inputs, operands, strict=True)))
+        gates = None
+        if site.opener is not None and site.slot.early:
+            if tape.early is None:
+                raise MHCError(early.UNOPENED.format(type(site.owner).__name__))
+            gates = tape.early.gates(site, weaver)
+        read, after, replay = sites.connect(site, weaver, example, operands[0] if op.in_place else None, gates)
+        if op.in_place:
+            read = operands[0].copy_(read)
+        tape.sites += 1
+        context.call.outside.notes["found"] = True
+        streams = Carry(site.head, after.values, after.gates, read, replay)
+        tape.bind_streams(read, leaf(read), streams)
+        if op.in_place:
+            tape.spread_site(value, streams, read)
+        return read
+
+    def _place(self, history: Slice, context: Context) -> Site | None:
+        candidate, last = history.verdict.candidate, history.values[-1]
+        assert candidate is not None and candidate.layer is not None
+        call = context.call
+        branch = [history.value(node).call or call for node in candidate.branch] if call.module is None else ()
+        seen = Sighting(
+            candidate,
+            call,
+            history.value(candidate.layer).call,
+            branch,
+            history.head(),
+            context.options,
+            history.lost(),
+        )
+        for searched in (False, True):
+            match = _Causal(context)
+            try:
+                site = match.place(seen)
+                break
+            except Unsearched as unsearched:
+                holder = unsearched.holder
+            if searched:
+                raise MHCError(growth.unsearchable(holder.module, "running it once more did not reach them"))  # type: ignore[arg-type]
+            if holder.module is not None:
+                self.grower.grow(holder, context, functools.partial(following.head_of, context=context))
+                continue
+            found = search.Search(lambda _: False, False, {})  # a plain function cannot be run again
+            found.place(seen._replace(displaced=()))
+            with Change(context.tape.observer) as change:
+                self.grower.attach(found, [item.module for inner in branch for item in inner.path], change)  # type: ignore[misc]
+        match.commit()
+        if site is None:
+            reason = match.declined[-1][1]
+            last.is_open = reason in (matching.WAITING, matching.UNPLANNED) and match.is_pending(call)
+            if context.tape.observer is not None and reason != matching.WAITING:
+                context.tape.observer.declined(seen, reason)
+        return site
+
+
+def _may_hold_sites(context: Context) -> bool:
+    module = context.call.module
+    if module is None:
+        return context.options is not None
+    return COVERED not in vars(module) or ((plan := plan_of(module)) is not None and bool(plan.slots))
+
+
+def _example(op: Op, operands: list[Tensor], args: Any, kwargs: Any) -> Tensor | None:
+    """A tensor like the sum, or None for a sum that cannot be a site."""
+    first, last = operands[0], operands[-1]
+    if "out" in kwargs or not (first.is_floating_point() or last.is_floating_point()):
+        return None
+    if op.in_place:
+        return first
+    if type(first) is type(last) is Tensor and len(operands) == 2 and first.dtype == last.dtype:
+        sizes = first.shape
+        if (
+            all([type(size) is int for size in (*sizes, *last.shape)])
+            and sizes == last.shape
+            and first.stride() == last.stride()
+        ):
+            return last if last.requires_grad else first
+    with torch.no_grad():
+        return op.function(*args, **kwargs)
+
+
+def _dropout(
+    value: Value, operands: list[Tensor], parents: list[Held], context: Context, args: Any, kwargs: Any
+) -> Tensor:
+    """Dropout that streams may reach has one mask for all, drawn as the plain model would draw it."""
+    op, source = value.op, operands[0]
+    assert op is not None
+    named = {**dict(zip(("input", "p", "training"), args, strict=False)), **kwargs}
+    if not named.get("training", named.get("train", True)) or named.get("p") == 0:
+        return source
+    rest = {name: item for name, item in kwargs.items() if name != "input"}
+    mask = op.function(torch.ones_like(source), *args[1:], **rest)
+    result = source.mul_(mask) if op.in_place or kwargs.get("inplace") else source * mask
+    context.tape.record(value, operands, parents, result).mask = mask
+    return result

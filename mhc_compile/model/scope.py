@@ -1,0 +1,42 @@
+"""Modules within a model: their paths, their plans, and whether the options include them."""
+
+import fnmatch
+from collections.abc import Callable, Iterable
+
+from torch import nn
+
+from mhc_compile.compat import modules
+from mhc_compile.model.plan import Plan, plan_of
+from mhc_compile.options import Architecture
+
+
+def path(root: nn.Module, module: nn.Module | None) -> str | None:
+    return next((modules.plain_path(name) for name, item in root.named_modules() if item is module), None)
+
+
+def members(
+    model: nn.Module | None, plan: Callable[[nn.Module], Plan | None] = plan_of
+) -> list[tuple[nn.Module, Plan]]:
+    """The planned modules of a model. A model inside it that has its own root numbers its own chains."""
+    found, pending, seen = [], [] if model is None else [model], set()
+    while pending:
+        module = pending.pop()
+        own = plan(module)
+        if module not in seen and (module is model or own is None or not own.root):
+            seen.add(module)
+            found += [(module, own)] if own is not None else []
+            pending += reversed(modules.children(module))
+    return found
+
+
+def is_included(architecture: Architecture, root: nn.Module, named: Iterable[nn.Module | None]) -> bool:
+    """Whether ``include`` matches one of the modules or one above them, and ``exclude`` none."""
+    if (architecture.include, architecture.exclude) == (Architecture.include, Architecture.exclude):
+        return True
+    parts = [found.split(".") for module in named if (found := path(root, module)) is not None]
+    names = {".".join(item[:end]) for item in parts for end in range(1, len(item) + 1)}
+
+    def matches(globs: tuple[str, ...]) -> bool:
+        return any(fnmatch.fnmatchcase(name, glob) for name in names for glob in globs)
+
+    return matches(architecture.include) and not matches(architecture.exclude)

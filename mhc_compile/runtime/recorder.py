@@ -1,0 +1,51 @@
+"""The torch function mode that puts each op of an eager call on the tape."""
+
+import sys
+from collections.abc import Sequence
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mhc_compile.compat import frames, modes
+from mhc_compile.runtime import stack, values
+from mhc_compile.runtime.stack import Context
+from mhc_compile.runtime.values import Op
+
+
+class Recorder(modes.Mode):
+    """It holds no state, which is all in the contexts on the Python stack."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling() or (op := values.op_of(func)).is_query:
+            return func(*args, **kwargs)
+        frame = sys._getframe(1)
+        context = stack.of_frame(frame)
+        if context.function is None:
+            return self.run(op, context, args, kwargs, frame)
+        result = func(*args, **kwargs)
+        context.tape.record_inside(context.function, result)
+        return result
+
+    def run(self, op: Op, context: Context, args: Sequence[Any], kwargs: dict[str, Any], frame: FrameType) -> Any:
+        described = context.tape.describe(op, args, kwargs, context.call)
+        if op.is_add:
+            described[0].position = context.position or stack.position(frame)
+        result = op.function(*args, **kwargs)
+        if changes_something(op, args, kwargs, result):
+            context.tape.record(*described, result)
+        return result
+
+
+def changes_something(op: Op, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> bool:
+    """Whether an op made or edited a tensor. A cast to the same dtype returns its input, and does neither."""
+    if isinstance(result, Tensor):
+        return not args or result is not args[0] or op.in_place or bool(kwargs.get("inplace")) or "out" in kwargs
+    if isinstance(result, tuple | list):
+        return any([isinstance(item, Tensor) for item in result])
+    return op.name == "setitem"
+
+
+frames.never_compile(Recorder.__torch_function__, nor_callees=True)

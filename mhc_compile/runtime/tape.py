@@ -1,0 +1,229 @@
+"""The tape: for each live tensor of a forward pass, the ops that made it and the streams behind it.
+
+A ``Value`` is the history, and holds no tensor. A ``Held`` has what it takes to repeat an op on the streams, and exists
+only from a site's result to the next layer. Both go when their tensor and all that was made from it have gone.
+"""
+
+import math
+import operator
+import weakref
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from mhc_compile.compat import modules, tensors
+from mhc_compile.passes import nodes
+from mhc_compile.runtime import carry, values
+from mhc_compile.runtime.calls import Call
+from mhc_compile.runtime.carry import Carry
+from mhc_compile.runtime.values import INPUT, Op, Value
+
+_EDITED, _SAME, _UNSEEN, _ITEM = map(values.op_of, (nodes.edited, nodes.same, nodes.unseen, operator.getitem))
+
+
+class Held:
+    __slots__ = ("carry", "grad", "lost", "mask", "operands", "parents", "reached", "value")
+
+    def __init__(self, value: Value, operands: Sequence[Tensor | None] = (), parents: Sequence["Held"] = ()) -> None:
+        self.value, self.operands, self.parents = value, operands, parents
+        self.reached = bool(parents)  # streams may reach it; otherwise it is a sum that may yet open a chain
+        self.grad = torch.is_grad_enabled()
+        self.carry: Carry | None = None  # where the streams have been brought up to here
+        self.mask: Tensor | None = None  # of a dropout
+        self.lost: str | None = None  # what has parted the tensor from its streams
+
+
+class Entry(NamedTuple):
+    tensor: weakref.ref[Tensor]
+    value: Value
+    held: Held | None
+    version: int | None
+
+
+class Tape:
+    watched: bool | None = None  # whether the model has hooks, once that is known
+    log: list[Value] | None = None  # every value, in a dry run
+    early: Any = None  # the state of format-1 openings
+
+    def __init__(self, entries: dict[int, Entry] | None = None, observer: Any = None) -> None:
+        self.entries = {} if entries is None else entries
+        self.observer = observer  # told of each site and graph, for explain and diagnose
+        self.sites = 0  # how many have run
+
+    def __del__(self) -> None:
+        self.entries.clear()  # their callbacks refer to the table
+
+    def copy(self) -> "Tape":
+        """The tape as it is now, for a checkpoint's recomputation."""
+        twin = Tape({key: entry._replace(tensor=weakref.ref(tensor)) for key, entry, tensor in self._live()})
+        twin.early, twin.watched = self.early and self.early.copy(), self.watched
+        return twin
+
+    def _live(self) -> list[tuple[int, Entry, Tensor]]:
+        entries = self.entries.copy().items()
+        return [(key, entry, tensor) for key, entry in entries if (tensor := entry.tensor()) is not None]
+
+    def bind(self, tensor: Tensor, value: Value, held: Held | None = None) -> Entry:
+        key, entries = id(tensor), self.entries
+        reference = weakref.ref(tensor, lambda _: entries.pop(key, None))
+        value.tensor = weakref.ref(tensor)
+        entry = entries[key] = Entry(reference, value, held, None if held is None else tensors.version(tensor))
+        return entry
+
+    def bind_streams(self, tensor: Tensor, value: Value, streams: Carry) -> Entry:
+        held = Held(value)
+        held.carry, held.reached = streams, True
+        return self.bind(tensor, value, held)
+
+    def entry(self, tensor: Tensor, call: Call) -> Entry:
+        found = self.entries.get(id(tensor))
+        if found is None or found.tensor() is not tensor:
+            return self._meet(tensor, call)
+        if found.version is not None and found.version != tensors.version(tensor):
+            return self._lose(tensor, carry.EDITED)
+        return found
+
+    def _lose(self, tensor: Tensor, cause: str) -> Entry:
+        held = Held(leaf(tensor))
+        held.lost, held.reached = cause, True
+        return self.bind(tensor, held.value, held)
+
+    def _meet(self, tensor: Tensor, call: Call) -> Entry:
+        """A tensor that no recorded op made: an input, a weight, or an alias that autograd or FSDP2 made."""
+        if isinstance(tensor, nn.Parameter) or self._is_weight(tensor, call):
+            value = leaf(tensor)
+            value.static, value.floor = True, math.inf
+            return self.bind(tensor, value)
+        if not tensor.is_floating_point():
+            return self.bind(tensor, leaf(tensor))
+        streams, original = carry.receive(tensor), self._original(tensor)
+        if isinstance(streams, str):
+            return self._lose(tensor, streams)
+        value = leaf(tensor) if original is None else alias(original.value, tensor, call)
+        if streams is not None:
+            return self.bind_streams(tensor, value, streams)
+        return self.bind(tensor, value, Held(value, (), [original.held]) if original and original.held else None)
+
+    def _original(self, tensor: Tensor) -> Entry | None:
+        local = tensors.local(tensor)
+        if local is tensor and tensors.base(tensor) is tensor:
+            return None
+        base = tensors.base(local)
+        for _, entry, other in reversed(self._live()):
+            other = tensors.local(other)
+            if tensors.base(other) is base and tensors.same_view(other, local):
+                return entry
+        return None
+
+    def _is_weight(self, tensor: Tensor, call: Call) -> bool:
+        """Buffers are plain tensors, and so are parameters under ``functional_call`` and export."""
+        path = call.path
+        if path and path[0].module not in self._weights:
+            self._weights[path[0].module] = modules.plain_weights(path[0].module)  # type: ignore[arg-type, index]
+        return bool(path) and (
+            id(tensor) in self._weights[path[0].module] or modules.owns(call.module, tensor)  # type: ignore[arg-type, index]
+        )
+
+    @cached_property
+    def _weights(self) -> dict[nn.Module, set[int]]:
+        return {}
+
+    def describe(
+        self, op: Op, args: Sequence[Any], kwargs: dict[str, Any], call: Call
+    ) -> tuple[Value, list[Tensor], list[Held]]:
+        """The value of an op, its tensor operands, and what is held of those that streams may reach."""
+        operands: list[Tensor] = []
+        frozen = values.freeze(args, operands), values.freeze(kwargs.items(), operands) if kwargs else ()
+        entries = [self.entry(operand, call) for operand in operands]
+        value = Value(op, *frozen, [entry.value for entry in entries], None, call)
+        return value, operands, [entry.held for entry in entries if entry.held is not None]
+
+    def record(self, value: Value, operands: list[Any], parents: list[Held], result: Any, keep: bool = False) -> Any:
+        """File an op's result. ``keep`` holds its operands even where no streams reach it. Returns what is held."""
+        op, held = value.op, None
+        assert op is not None and value.call is not None
+        if self.log is not None:
+            self.log.append(value)
+        if op.is_layer:
+            value.call.note_layer()
+        target = operands[0] if operands and (result is operands[0] or op.name == "setitem") else None
+        reached = op.may_be_step and any([parent.reached for parent in parents])
+        if reached or keep:
+            # An entry must not keep its own tensor alive.
+            held = Held(value, [None if item is target else item for item in operands], parents)
+            held.reached = reached
+        if isinstance(result, Tensor):
+            value.describe(result)
+            self.bind(result, value, held)
+        elif result is not None:
+            for index, item in enumerate(result):
+                if isinstance(item, Tensor):
+                    part = self._derive(_ITEM, (INPUT, index), [value], item, value.call)
+                    self.bind(item, part, held and Held(part, (None,), [held]))
+        if target is not None:
+            self._spread_edit(value, held, target, result is None)
+        return held
+
+    def _derive(self, op: Op, args: tuple[Any, ...], inputs: list[Value], example: Tensor | None, call: Call) -> Value:
+        value = Value(op, args, (), inputs, example, call)
+        if self.log is not None:
+            self.log.append(value)
+        return value
+
+    def _viewed(self, edit: Value, target: Tensor) -> list[Tensor]:
+        """The tensors that an in-place op's target is a view of, and so changes too."""
+        changed: list[Tensor] = []
+        view = edit.inputs[0]
+        while view.op is not None and (view.op.name in nodes.VIEWS or view.op.in_place or view.op is _EDITED):
+            view = view.inputs[0]
+            tensor = view.tensor and view.tensor()
+            if (
+                tensor is not None
+                and id(tensor) in self.entries
+                and not any(tensor is item for item in (target, *changed))
+            ):
+                if tensors.storage_id(tensor) != tensors.storage_id(target):
+                    break
+                changed.append(tensor)
+        return changed
+
+    def spread_site(self, add: Value, streams: Carry, target: Tensor) -> None:
+        """After an in-place site, the tensors that its target is a view of are new to the tape."""
+        for tensor in self._viewed(add, target):
+            self.entries.pop(id(tensor), None)
+            carry.send(target, streams)
+
+    def _spread_edit(self, edit: Value, held: Held | None, target: Tensor, assigned: bool) -> None:
+        for tensor in [*([target] if assigned else []), *self._viewed(edit, target)]:
+            before = self.entries[id(tensor)]
+            value = self._derive(_EDITED, (INPUT, INPUT), [before.value, edit], tensor, edit.call)  # type: ignore[arg-type]
+            parents = [item for item in (before.held, held) if item is not None and item.reached]
+            self.bind(tensor, value, Held(value, (None, None), parents) if parents else None)
+
+    def unseen(self, inputs: Iterable[Tensor], call: Call) -> Value:
+        """Stands for an ``autograd.Function``, whose kernels may be invisible."""
+        found = [self.entry(tensor, call).value for tensor in inputs]
+        return self._derive(_UNSEEN, (INPUT,) * len(found), found, None, call)
+
+    def record_inside(self, function: Value, result: Any) -> None:
+        for item in result if isinstance(result, tuple | list) else [result]:
+            if isinstance(item, Tensor):
+                self.bind(item, self._derive(_UNSEEN, (INPUT,), [function], item, function.call))  # type: ignore[arg-type]
+
+
+def leaf(tensor: Tensor) -> Value:
+    return Value(None, (), (), (), tensor, None)
+
+
+def alias(original: Value, tensor: Tensor, call: Call) -> Value:
+    return Value(_SAME, (INPUT,), (), [original], tensor, call)
+
+
+def summary(inputs: Sequence[Value], example: Tensor, call: Call, is_layer: bool) -> Value:
+    """Stands for ops that ran unrecorded, in a graph or a branch."""
+    value = Value(_UNSEEN, (INPUT,) * len(inputs), (), inputs, example, call)
+    value.is_layer = is_layer
+    return value

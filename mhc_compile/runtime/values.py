@@ -1,0 +1,155 @@
+"""What the tape keeps of each op: its form, its inputs and its result's shape, but no tensor."""
+
+import functools
+import itertools
+import math
+import re
+from collections.abc import Callable, Iterator, Sequence
+from types import CodeType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mhc_compile.compat import tensors
+from mhc_compile.passes import facts, nodes, trunk
+from mhc_compile.runtime.calls import Call
+
+Position = tuple[tuple[CodeType, int] | nodes.Line, ...]  # source lines, outermost first
+
+serials = itertools.count()  # orders values and writes, across passes and threads
+_TENSOR_ATTRIBUTES = ("T", "mT", "H", "mH", "data", "real", "imag")
+_QUERY = re.compile(r"size|dim|ndimension|numel|stride|len|item|tolist|hash|is_[a-z_]+|data_ptr|_?set_grad_enabled")
+
+
+class Op(NamedTuple):
+    """A function that the recorder meets, as an FX node would have it."""
+
+    function: Callable[..., Any]
+    kind: str
+    target: Any
+    name: str
+    attribute: str | None  # where it reads one, as x.T does
+    in_place: bool
+    is_add: bool
+    is_layer: bool
+    may_be_step: bool
+    is_query: bool  # it only asks about a tensor
+
+
+@functools.lru_cache(maxsize=4096)
+def op_of(function: Any) -> Op:
+    spelled = getattr(function, "__name__", "")
+    attribute = getattr(function.__self__, "__name__", None) if spelled == "__get__" else None
+    is_method = any(getattr(cls, spelled, None) is function for cls in Tensor.__mro__[:2])
+    target = getattr if attribute else spelled if is_method else function
+    name = nodes.target_name(target)
+    is_layer = facts.LAYER.fullmatch(name) is not None
+    is_opaque = not name or hasattr(function, "namespace") or hasattr(function, "overloads")
+    kind = "call_method" if is_method else "call_function"
+    may_be_step = function in (nodes.edited, nodes.same) or not (is_layer or is_opaque)
+    in_place, is_add = nodes.is_in_place(target), name in ("add", "radd", "addcmul")
+    is_query = attribute not in _TENSOR_ATTRIBUTES if attribute else _QUERY.fullmatch(name) is not None
+    return Op(function, kind, target, name, attribute, in_place, is_add, is_layer, may_be_step, is_query)
+
+
+def is_dropout(op: Op) -> bool:
+    return "dropout" in op.name and trunk.DROPOUT.fullmatch(op.name) is not None
+
+
+class Value:
+    """One tensor as one op left it. A leaf has no op: it came from outside, or is a site's result."""
+
+    __slots__ = (
+        *("op", "args", "kwargs", "inputs", "call", "position", "serial", "floor", "static", "is_layer", "is_open"),
+        *("shape", "dtype", "device", "requires_grad", "spread", "tensor", "key"),
+    )
+
+    def __init__(
+        self,
+        op: Op | None,
+        args: tuple[Any, ...],
+        kwargs: tuple[Any, ...],
+        inputs: Sequence["Value"],
+        example: Tensor | None,
+        call: Call | None,
+    ) -> None:
+        self.op, self.args, self.kwargs, self.inputs, self.call = op, args, kwargs, inputs, call
+        self.position: Position = ()  # of an add
+        self.static = False  # a parameter or buffer
+        self.is_layer: bool | None = None  # where the op does not tell
+        self.is_open = False  # a sum that a further summand may yet make a site
+        self.tensor: Callable[[], Tensor | None] | None = None  # a weak reference
+        self.key: Any = None
+        self.serial = next(serials)
+        # The oldest value that trunk ops could lead from. An add's verdict depends on nothing older.
+        self.floor: float = self.serial
+        if op is not None and op.may_be_step:
+            self.floor = min([item.floor for item in inputs]) if inputs else math.inf
+        self.shape: Sequence[Any] | None = None  # None for several results, or none
+        if example is not None:
+            self.describe(example)
+
+    def describe(self, example: Tensor) -> None:
+        self.shape, self.dtype, self.device = example.shape, example.dtype, example.device
+        self.requires_grad, self.key = example.requires_grad, None
+        self.spread = None if type(example) is Tensor else tensors.placement(example)
+
+
+class _List(tuple[Any, ...]):
+    pass
+
+
+class _Slice(tuple[Any, ...]):
+    pass
+
+
+class _Constant:
+    """An argument that detection does not look into, or a symbolic number, which it takes by its present value."""
+
+    __slots__ = ("key", "value")
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        self.key = tensors.hint(value) if isinstance(value, torch.SymInt) else None
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Constant) and self.key == other.key
+
+
+INPUT = object()  # in frozen arguments: the next tensor
+_PLAIN = frozenset({int, float, bool, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format})
+
+
+def freeze(items: Any, found: list[Tensor]) -> tuple[Any, ...]:
+    """Arguments in a form that can be hashed. Their tensors go to ``found``."""
+    frozen = []
+    for item in items:
+        kind = type(item)
+        if kind in _PLAIN:
+            frozen.append(item)
+        elif isinstance(item, Tensor):
+            found.append(item)
+            frozen.append(INPUT)
+        elif kind is list:
+            frozen.append(_List(freeze(item, found)))
+        elif kind is slice:
+            frozen.append(_Slice(freeze((item.start, item.stop, item.step), found)))
+        else:
+            frozen.append(freeze(item, found) if isinstance(item, tuple) else _Constant(item))
+    return tuple(frozen)
+
+
+def thaw(frozen: Any, inputs: Iterator[Any], exact: bool) -> Any:
+    """The inverse of ``freeze``. Unless ``exact``, constants are as detection sees them."""
+    if frozen is INPUT:
+        return next(inputs)
+    if isinstance(frozen, tuple):
+        items = [thaw(item, inputs, exact) for item in frozen]
+        return items if type(frozen) is _List else slice(*items) if type(frozen) is _Slice else tuple(items)
+    if type(frozen) is _Constant:
+        return frozen.value if exact else frozen.key
+    return frozen
