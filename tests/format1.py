@@ -56,8 +56,14 @@ class PostNorm(Serial):
 
 
 class Edited(Serial):
-    """The product on the trunk ends a chain in format 1."""
+    """The position that it adds to the trunk ends a chain in format 1."""
 
+    def forward(self, x):
+        x = super().forward(x)
+        return x + torch.linspace(-1, 1, x.shape[1])[:, None]
+
+
+class Scaled(Serial):
     def forward(self, x):
         return super().forward(x) * torch.linspace(0.5, 1.5, x.shape[1])[:, None]
 
@@ -97,6 +103,7 @@ TOYS = {  # name: the model, its input's shape, the options
     "lazy_parallel": (lambda: stack(LazyParallel), TOKENS, {"streams": 2}),
     "shared": (lambda: stack(Serial, shared=True), TOKENS, {"streams": 2}),
     "edited": (lambda: stack(Edited), TOKENS, {"streams": 2}),
+    "scaled": (lambda: stack(Scaled), TOKENS, {"streams": 2}),
     "in_function": (lambda: stack(InFunction), TOKENS, {"streams": 2}),
     "conv": (conv_net, PIXELS, {"streams": 2}),
     "no_norm": (lambda: stack(Serial), TOKENS, {}),
