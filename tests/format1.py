@@ -1,6 +1,6 @@
 """The models of tests/fixtures/format1. They must never change, since their checkpoints cannot be made again.
 
-Commit 9bbd8a1 wrote the fixtures: PYTHONPATH=<its checkout> python tests/format1.py
+Commit 9bbd8a1 wrote the fixtures: PYTHONPATH=<its checkout> python -P tests/format1.py
 """
 
 import functools
