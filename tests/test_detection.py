@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import mhc_compile
-from tests.by_hand import Chain, assert_same, chains, outcome, randomise
+from tests.by_hand import Chain, assert_same, chains, outcome, randomise, stored_plan
 from tests.models import Net, compiled, inputs
 
 C = 8
@@ -117,26 +117,66 @@ TRUNK_OPS = {
     "relu_in_place": lambda m, x: F.relu(x.clone(), inplace=True),
     "gelu": lambda m, x: F.gelu(x),
     "spelled_gelu": lambda m, x: 0.5 * x * (1 + torch.tanh(0.8 * (x + 0.04 * x**3))),
+    "detach": lambda m, x: x.detach(),
+    "whole_slice": lambda m, x: x[..., :C],
     "clamp": lambda m, x: x.clamp(-1, 1),
     "scale": lambda m, x: x / 2,
     "heads": lambda m, x: x.unflatten(-1, (2, -1)).flatten(-2),
     "dropout_off": lambda m, x: F.dropout(x, 0.5, training=False),
 }
 
+TOKENS = torch.tensor([True, False, False, True, False])
+
+
+def assigned(m, s, x):
+    s = s.clone()
+    s[:, 1] = m.shift
+    return s
+
+
+def added_to_a_view(m, s, x):
+    s = s.clone()
+    s[:, 1:3] += m.shift
+    s[:, 0].mul_(2)
+    return s
+
+
+def added_at_some_tokens(m, s, x):
+    s = s.clone()
+    s[:, TOKENS] = s[:, TOKENS] + m.g(x[:, :2])
+    return s
+
+
+# None of these is a site. Each applies to a stream s, and all streams share what it makes of the read x.
+EDITS = {
+    "shift": lambda m, s, x: s + m.shift,
+    "blend": lambda m, s, x: 0.9 * s + m.gain[0] * x.roll(1, 0),
+    "channel_blend": lambda m, s, x: torch.lerp(s, x.roll(1, 0), m.gain),
+    "mask": lambda m, s, x: s * TOKENS[:, None],
+    "masked_fill": lambda m, s, x: s.masked_fill(x.roll(1, 0)[..., :1] > 0, 0.0),
+    "where": lambda m, s, x: torch.where(TOKENS[:, None], m.shift, s),
+    "masked_scatter": lambda m, s, x: s.masked_scatter(TOKENS[:, None].expand_as(s), m.g(x)),
+    "index_add": lambda m, s, x: s.index_add(1, torch.tensor([0, 3]), m.g(x[:, :2])),
+    "assigned": assigned,
+    "added_to_a_view": added_to_a_view,
+    "added_at_some_tokens": added_at_some_tokens,
+    "spelled_batch_norm": lambda m, s, x: (s - x.mean((0, 1))) / x.std((0, 1)),
+    "rope": lambda m, s, x: s * m.gain + torch.cat([-x[..., C // 2 :], x[..., : C // 2]], -1) * m.shift,
+    "error_term": lambda m, s, x: s - m.f(x),
+    "like": lambda m, s, x: s + m.f(torch.ones_like(x)),
+    "straight_through": lambda m, s, x: s + (m.f(x) - x).detach(),
+}
+
 # None of these is a site, and each ends a chain.
 FALSE_FRIENDS = {
     "linear": lambda m, x: m.f(x),
     "batch_norm": lambda m, x: m.batch_norm(x),
-    "spelled_batch_norm": lambda m, x: (x - x.mean((0, 1))) / x.std((0, 1)),
     "position": lambda m, x: x.roll(1, 1) + m.shift,
     "projection_shortcut": lambda m, x: m.f(x) + m.g(x),
-    "rope": lambda m, x: x * m.gain + torch.cat([-x[..., C // 2 :], x[..., : C // 2]], -1) * m.shift,
     "grn": lambda m, x: (h := m.f(x)) + torch.addcmul(m.shift, m.gain, h * h.norm(dim=1, keepdim=True)),
-    "error_term": lambda m, x: x - m.f(x),
-    "like": lambda m, x: x + m.f(torch.ones_like(x)),
-    "straight_through": lambda m, x: x + (m.f(x) - x).detach(),
 }
 FORMS = {**{name: site[0] for name, site in SITES.items()}, **TRUNK_OPS, **FALSE_FRIENDS}
+FORMS |= {name: lambda m, x, edit=edit: edit(m, x, x) for name, edit in EDITS.items()}
 
 
 def by_hand(model, names, x):
@@ -144,13 +184,16 @@ def by_hand(model, names, x):
     for part, name in zip(model, names, strict=True):
         if name in SITES:
             _, branch, skip = SITES[name]
-            chain = chain or Chain(x, part)
-            output = branch(part, chain.hidden)
-            if skip:
+            output = branch(part, x)
+            if chain is None:
+                chain = Chain(skip(part, x) if skip else x, part)
+            elif skip:
                 chain.apply(lambda stream: skip(part, stream))  # noqa: B023
             x = chain.site(output, part, "mhc0")
         elif name in TRUNK_OPS and chain:
             x = chain.apply(part)
+        elif name in EDITS and chain:
+            x = chain.apply(lambda stream: EDITS[name](part, stream, x))  # noqa: B023
         else:
             x, chain = part(x), None
     return x
@@ -160,9 +203,13 @@ def check(names, run=compiled):
     model, x = nn.Sequential(*(Part(FORMS[name]) for name in names)), torch.randn(3, 5, C)
     plain, call = model(x), run(model)
     assert_same(call(x), plain)
-    runs = "".join("s" if name in SITES else "" if name in TRUNK_OPS else " " for name in names)
+    runs = "".join("s" if name in SITES else "" if name in (*TRUNK_OPS, *EDITS) else " " for name in names)
     assert chains(model) == tuple(map(len, runs.split()))
-    assert_same(outcome(randomise(model), lambda: call(x)), outcome(model, lambda: by_hand(model, names, x)))
+    expected = outcome(randomise(model), lambda: by_hand(model, names, x))
+    assert_same(outcome(model, lambda: call(x)), expected)
+    assert_same(outcome(model, lambda: model(x)), expected)
+    prepared = mhc_compile.prepare(nn.Sequential(*(Part(FORMS[name]) for name in names)), (x,))
+    assert stored_plan(prepared) == stored_plan(model)
 
 
 @pytest.mark.parametrize("name", SITES)
@@ -170,7 +217,7 @@ def test_a_spelling_opens_and_continues_a_chain(name):
     check([name, name])
 
 
-@pytest.mark.parametrize("name", [*TRUNK_OPS, *FALSE_FRIENDS])
+@pytest.mark.parametrize("name", [*TRUNK_OPS, *EDITS, *FALSE_FRIENDS])
 def test_between_two_sites(name):
     check(["left", name, "right"])
 
@@ -293,7 +340,7 @@ def test_a_condition_added_between_blocks_is_no_site_however_it_is_captured():
     for block in parts:
         block.compile(backend="mhc")
     compiled(whole)(torch.randn(3, C)), parts(torch.randn(3, C))
-    assert chains(whole) == chains(parts) == (1, 1)
+    assert chains(whole) == chains(parts) == (2,)
 
 
 @pytest.mark.parametrize(

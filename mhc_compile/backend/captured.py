@@ -37,7 +37,8 @@ class Captured:
     def read(self, scope: dict[str, Any]) -> tuple[list[nn.Module], dict[fx.Node, Tensor]]:
         """From the locals of a call of the frame: the module of each call, and the inputs that may be a trunk."""
         called = [modules.unwrap(module) for module in self._called(scope)]
-        return called, dict(zip(self.flowing, self._flowing(scope), strict=True))
+        pairs = zip(self.flowing, self._flowing(scope), strict=True)
+        return called, {node: value for node, value in pairs if isinstance(value, Tensor)}  # a float may pose as one
 
     @property
     def is_whole(self) -> bool:

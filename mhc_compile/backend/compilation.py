@@ -16,7 +16,7 @@ from mhc_compile.backend import fallback
 from mhc_compile.backend.binding import Binding
 from mhc_compile.backend.captured import Captured
 from mhc_compile.backend.flows import Flows
-from mhc_compile.backend.repeat import Repeat
+from mhc_compile.backend.repeat import Again, Repeat
 from mhc_compile.compat import dynamo, inductor, modes, modules, tensors
 from mhc_compile.discovery import growth, methods, search
 from mhc_compile.discovery.growth import Change
@@ -70,13 +70,13 @@ class Compilation:
                 kernels.require(connection.tuning.kernels, connection.rule, device, stream_dtype(connection))
         except MHCError as error:
             bound = error.with_traceback(None)
-        if self._grown and frame.is_first_compile and isinstance(bound, Binding):
+        if self._grown:
             frame.restart()  # Dynamo guards on what attaching changes, so this spares the second call a recompile
         if isinstance(bound, Binding) and bound.layout is not None:
             self.layout = bound.layout
             names = {mixer: site for site in bound.sites.values() for mixer in (site.opener, site.mixer)}
             self._names = [re.sub(r"\W", "_", names[mixer].path(mixer)) for mixer in bound.mixers]
-            self._flows = Flows(self.captured.found, self.captured.flowing, bound.sites)
+            self._flows = Flows(self.captured.found, inputs.keys(), bound.sites)
             self._compiled = self._build(bound.layout, examples, compiler)
             decisions.log(self.describe(bound), self.after)
         frame.guard(self._guard, "mhc: the modules' plans, their mixers and the incoming streams fit this graph")
@@ -135,10 +135,8 @@ class Compilation:
         paused = modes.pause()
         try:
             context, (called, inputs) = stack.current(), self.captured.read(scope)
-            bound: Any = self._repeat and self._repeat.parameters(context, called, inputs.values())
-            if bound:
-                context.call.outside.notes["found"] = True
-            else:
+            bound: Any = self._repeat and self._repeat.again(context, called, inputs.values())
+            if not bound:
                 bound = self._bind(context, called, inputs, first=False)
                 if bound.layout is not None and bound.layout != self.layout:
                     return False
@@ -195,8 +193,8 @@ class Compilation:
             raise bound
         paused = modes.pause()
         try:
-            if isinstance(bound, list):
-                return self._run(*args, *bound)
+            if isinstance(bound, Again):
+                return self._run(*args, *bound.commit())
             if bound.layout is None:
                 return fallback.run(bound, args)
             if (observer := bound.context.tape.observer) is not None:

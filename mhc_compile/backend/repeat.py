@@ -4,6 +4,7 @@ It lives in Dynamo's cache, so it knows modules only by id, and never keeps a mo
 """
 
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from torch import Tensor, distributed, nn
 
@@ -12,7 +13,7 @@ from mhc_compile.compat.modules import own_weight
 from mhc_compile.model import mixers
 from mhc_compile.model.plan import PLAN_KEY
 from mhc_compile.runtime import carry
-from mhc_compile.runtime.calls import Progress
+from mhc_compile.runtime.calls import Call, Progress
 from mhc_compile.runtime.stack import Context
 
 
@@ -40,10 +41,20 @@ def _key(modules: Sequence[object]) -> list[int]:
     return [*map(id, modules), *(id(getattr(module, "__dict__", {}).get(PLAN_KEY)) for module in modules)]
 
 
+class Again(NamedTuple):
+    call: Call
+    progress: Progress
+    mixers: list[Tensor]
+
+    def commit(self) -> list[Tensor]:
+        self.call.progress, self.call.outside.notes["found"] = self.progress, True
+        return self.mixers
+
+
 class Repeat:
     def __init__(self, binding: Binding, modules: list[nn.Module | None]) -> None:
         self._plans = [getattr(module, PLAN_KEY, None) for module in modules]  # held, so that their ids stay theirs
-        self._key = _key(modules)
+        self._key, self._progress = _key(modules), binding.match.progress(binding.context.call)
         places = {module: place for place, module in enumerate(modules)}
         self._names = [(places[owner], f"{name}_{part}") for owner, name in binding.mixers for part in mixers.PARTS]
         self._forms = _forms([tensor for mixer in binding.mixers.values() for tensor in mixer])
@@ -64,12 +75,10 @@ class Repeat:
         )
         return cls(binding, modules) if usable else None
 
-    def parameters(
-        self, context: Context, called: Sequence[nn.Module], inputs: Iterable[Tensor]
-    ) -> list[Tensor] | None:
-        """The mixers' tensors, if this call is like the first."""
+    def again(self, context: Context, called: Sequence[nn.Module], inputs: Iterable[Tensor]) -> Again | None:
+        """The match, if this call is like the first."""
         modules = [*called, context.call.module]
         if _key(modules) != self._key or not _is_alone(context, inputs):
             return None
         found = [own_weight(modules[place], name) for place, name in self._names]  # type: ignore[arg-type]
-        return found if _forms(found) == self._forms else None
+        return Again(context.call, self._progress, found) if _forms(found) == self._forms else None

@@ -103,10 +103,6 @@ class Frame:
         where = "".join(f"{entry.filename}:{entry.lineno}: " for entry in reason.user_stack[-1:])
         return where + reason.reason.strip().partition("\n")[0]
 
-    @property
-    def is_first_compile(self) -> bool:
-        return self._tx.output.dynamo_compile_id.frame_compile_id == 0
-
     def input_sources(self, module: fx.GraphModule) -> list[str]:
         """For each graph input, an expression for it in the frame's locals ``L`` and globals ``G``."""
         return [node._dynamo_source.name for node in module.graph.find_nodes(op="placeholder")]

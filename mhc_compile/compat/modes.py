@@ -53,7 +53,8 @@ def only(mode: Mode | None) -> Iterator[None]:
     if mode is not None:
         push(mode)
     try:
-        yield
+        with torch._C._EnableTorchFunction():  # Dynamo's guards run with all modes off
+            yield
     finally:
         pause()
         resume(paused)
