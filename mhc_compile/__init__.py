@@ -18,15 +18,18 @@ if TYPE_CHECKING:
     from mhc_compile.diagnosis import Diagnosis, diagnose
     from mhc_compile.measure import Benchmark, benchmark
     from mhc_compile.report import Report, explain
+    from mhc_compile.tools.compare import Comparison, compare
 
 __all__ = [
     "Benchmark",
+    "Comparison",
     "Diagnosis",
     "MHCError",
     "MHCWarning",
     "Report",
     "Stage",
     "benchmark",
+    "compare",
     "diagnose",
     "explain",
     "initialize",
@@ -41,6 +44,8 @@ __all__ = [
 _AT_FIRST_USE = {
     "Benchmark": "measure",
     "benchmark": "measure",
+    "Comparison": "tools.compare",
+    "compare": "tools.compare",
     "Diagnosis": "diagnosis",
     "diagnose": "diagnosis",
     "Report": "report",

@@ -42,7 +42,7 @@ def benchmark(model: nn.Module, args: Any = (), kwargs: Mapping[str, Any] | None
     if device.type == "meta":
         raise MHCError("A model on the meta device cannot be timed. Build it on a real device, with random weights.")
 
-    with _same_randomness(device), isolation.scratch_graphs():
+    with same_randomness(device), isolation.scratch_graphs():
         steps = _steps(model, args, kwargs, parsed)
         _start_inductor(device)
         compiles = {name: _compile(step) for name, step in steps.items() if name != PLAIN_EAGER}
@@ -118,7 +118,7 @@ def _weight_bytes(model: nn.Module) -> int:
 
 
 @contextlib.contextmanager
-def _same_randomness(device: torch.device) -> Iterator[None]:
+def same_randomness(device: torch.device) -> Iterator[None]:
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
         with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):

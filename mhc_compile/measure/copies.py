@@ -24,7 +24,7 @@ def plain_copy(model: nn.Module) -> nn.Module:
     try:
         plain = remove(copy.deepcopy(model, memo))
     except (RuntimeError, TypeError) as error:
-        raise MHCError(f"benchmark works on a copy of the model, but copy.deepcopy fails on it: {error}") from error
+        raise MHCError(f"This works on a copy of the model, but copy.deepcopy fails on it: {error}") from error
     _uncompile(plain)
     return plain
 
@@ -36,8 +36,8 @@ def _uncompile(module: nn.Module) -> None:
         vars(module).pop(guards.INNER, None)
     elif isinstance(own, types.FunctionType):  # deepcopy shares functions, so this would run the original
         raise MHCError(
-            f"benchmark works on a copy of the model, but the forward of its {type(module).__name__} has been replaced "
-            "by a function, which cannot be copied. Benchmark the model before that, or use functools.partial."
+            f"This works on a copy of the model, but the forward of its {type(module).__name__} has been replaced "
+            "by a function, which cannot be copied. Give the model as it was before that, or use functools.partial."
         )
     if modules.is_compiled(type(module).forward):
         vars(module).setdefault("forward", types.MethodType(isolation.unwrap_compiled(type(module).forward), module))
