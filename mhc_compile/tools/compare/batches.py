@@ -22,7 +22,10 @@ def seed_all(seed: int, *purpose: object) -> None:
     seed = zlib.crc32(repr((seed, *purpose)).encode()) if purpose else seed
     random.seed(seed)
     numpy.random.seed(seed)
-    torch.manual_seed(seed)
+    if torch.accelerator.is_available():
+        torch.manual_seed(seed)
+    else:  # where torch.manual_seed would format a traceback for each absent kind of device
+        torch.default_generator.manual_seed(seed)
 
 
 def check(name: str, data: Any) -> None:
@@ -40,9 +43,9 @@ def one_pass(name: str, data: Any, seed: int, shuffle: bool = False) -> Iterator
     seed_all(seed, name)
     with _own_generators(data, seed):
         if isinstance(data, Sequence) and shuffle:
-            batches = map(data.__getitem__, random.sample(range(len(data)), len(data)))
+            batches: Iterable[Any] = map(data.__getitem__, random.sample(range(len(data)), len(data)))
         else:
-            batches = iter(data if isinstance(data, Iterable) else data(seed))  # type: ignore[assignment]
+            batches = data if isinstance(data, Iterable) else data(seed)
         count = 0
         for count, batch in enumerate(batches, 1):
             yield batch
