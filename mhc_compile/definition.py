@@ -5,6 +5,7 @@ Streams are ``[..., n, C]``. A read hands its write the *gates*, ``[..., n + n²
 ``res`` row by row. Identity mixing has no matrix, so its gates are ``post`` alone.
 """
 
+import contextlib
 import itertools
 import math
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from torch import Tensor
 
 EPS = 1e-6
 MIXINGS = ("sinkhorn", "identity", "permutations", "unconstrained")
+
+Blend = tuple[Tensor, Tensor]  # a factor and a shift
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,12 @@ class Rule:
 
 def coefficient_dtype(streams: torch.dtype) -> torch.dtype:
     return torch.promote_types(streams, torch.float32)
+
+
+def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """The context in which these functions keep their dtypes. With autocast off it leaves no trace in a graph."""
+    active = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if active else contextlib.nullcontext()
 
 
 def permutation_matrices(n: int) -> Tensor:
@@ -95,10 +104,21 @@ def read(streams: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, rule: Rul
     return combine(streams, pre), gates
 
 
-def write(streams: Tensor, branch: Tensor, gates: Tensor) -> Tensor:
-    """``X'ᵢ = Σⱼ resᵢⱼ·Xⱼ + postᵢ·y``, rounded once to the streams' dtype."""
+def blend(streams: Tensor, factor: Tensor | None, shift: Tensor | None) -> Tensor:
+    """``Bᵢ = factor·Xᵢ + shift``, for a 0-dim factor and a shift ``[..., C]``. Without them it is ``X``."""
+    if factor is None or shift is None:
+        if factor is not shift:
+            raise ValueError("A blend needs both its factor and its shift.")
+        return streams
+    return factor.to(streams.dtype) * streams + shift.to(streams.dtype).unsqueeze(-2)
+
+
+def write(
+    streams: Tensor, branch: Tensor, gates: Tensor, factor: Tensor | None = None, shift: Tensor | None = None
+) -> Tensor:
+    """``X'ᵢ = Σⱼ resᵢⱼ·Bⱼ + postᵢ·y``, rounded once to the streams' dtype. ``B`` is the ``blend``."""
     n = streams.shape[-2]
-    mixed = streams.to(gates.dtype)
+    mixed = blend(streams.to(gates.dtype), factor, shift)
     if gates.shape[-1] > n:
         mixed = gates[..., n:].unflatten(-1, (n, n)) @ mixed
     return (mixed + gates[..., :n, None] * branch.unsqueeze(-2)).to(streams.dtype)
