@@ -41,6 +41,17 @@ def test_every_kernel_compiles_and_fits_other_chips():
         assert_fits(reports, case["target"])
 
 
+def test_blends_compile_and_fit_the_fullest_tiles():
+    cases = [
+        {"target": "sm_100", "blends": "b", "only": ["write_project", "gradients"]},
+        {"target": "sm_100", "writes": 2, "blends": "-b", "only": ["replay", "gradients"]},
+        {"target": "sm_100", "n": 16, "blends": "b", "only": ["replay", "write_gradients"]},
+    ]
+    for reports in compiled(*cases):
+        assert len(reports) >= 2
+        assert_fits(reports, "sm_100")
+
+
 def test_hopper():
     step = {"disassemble": True}
     lengths = [{"tokens": tokens} for tokens in (*range(1, 46), 512, 1000, 4096, 65_537, 131_080)]

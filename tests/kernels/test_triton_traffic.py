@@ -25,6 +25,12 @@ def test_forward():
     assert total(launches).requested < 17.4
 
 
+def test_a_blend_moves_only_its_shift_and_the_gradient_of_that():
+    for direction, rows in (("forward", 1), ("backward", 3)):  # both backward sweeps read it
+        plain, blended = (total(count(direction, WIDTH, **case)).unique for case in ({}, {"blends": "b"}))
+        assert blended - plain == pytest.approx(rows, abs=0.05)
+
+
 def test_backward_without_recompute():
     assert 21 < backward(1).unique < backward(1).requested <= 24
 

@@ -97,6 +97,8 @@ def write_project(
     depth = tl.arange(0, GROUPS)[:, None, None] * DEPTH + tl.arange(0, DEPTH)[None, :, None]
     if branch is not None:
         gate = load_row(gates + token * GATES, live, GATES, 1)
+    if shift is not None:
+        factor = tl.load(blend_factor)
 
     product = tl.zeros((GROUPS, BT, BR), tl.float32)
     squares = tl.zeros((1, BT, BC // WORD), tl.float32)
@@ -108,7 +110,7 @@ def write_project(
         if branch is not None:
             y = tl.load(branch + token * C + column, mask, other=0.0).to(tl.float32)
             if shift is not None:
-                x = _blend(x, tl.load(blend_factor), tl.load(shift + token * C + column, mask, other=0.0))
+                x = _blend(x, factor, tl.load(shift + token * C + column, mask, other=0.0))
             x = _write(x, y, gate, streams.dtype.element_ty, PTX)
             _store_streams(written, x, token, column, mask, C)
         squares += tl.sum(weighted_sum(x, x, 0, 1).reshape(1, BT, BC // WORD, WORD), 3)
@@ -170,7 +172,8 @@ def gradients(
     """Redo the writes, then pull ``G = d_written + pre ⊗ du + d_raw·weight - shrink·X'`` back through the last.
 
     ``dX = resᵀ·G``, ``dy = post·G``, and parts of ``d_post = G·y``, ``d_res = G·Xᵀ``, ``d_weight = d_rawᵀ·X'``.
-    After a blend, X there is ``B``: ``dX = factor·dB``, ``d_shift = Σⱼ dBⱼ``, and parts of ``d_factor = Σⱼ dBⱼ·Xⱼ``.
+    A blend has ``d_shift = Σⱼ dXⱼ`` and parts of ``d_factor = Σ res∘d_res``. It then scales ``dX`` and ``d_res`` by
+    its factor, and adds ``G·shift`` to ``d_res``.
     Shapes: d_factor ``[C / BC, T]``, factors ``[T, FACTORS]`` (d_raw, pre, shrink), d_gates ``[C / BC, T, GATES]``,
     d_weight ``[parts, ROWS, N·C]``. ``base`` may be ``d_streams`` itself: a value is loaded before it is replaced.
     A program takes BC columns of every stream along ``steps`` tiles of BT tokens.
@@ -191,11 +194,12 @@ def gradients(
         for k in tl.static_range(WRITES):
             y = tl.load(branches[k] + token * C + column, mask, other=0.0).to(tl.float32)
             gate = load_row(gates[k] + token * GATES, live, GATES, BG)
-            before, blended = after, after
+            before = after
             if shifts[k] is not None:
                 factor = tl.load(blend_factors + k)
-                blended = _blend(before, factor, tl.load(shifts[k] + token * C + column, mask, other=0.0))
-            after = _write(blended, y, gate, base.dtype.element_ty, PTX)
+                shift = tl.load(shifts[k] + token * C + column, mask, other=0.0).to(tl.float32)
+                after = _blend(before, factor, shift)
+            after = _write(after, y, gate, base.dtype.element_ty, PTX)
 
         d_raw = tl.sum(tl.load(factors + token * FACTORS + row, live & (row < ROWS), other=0.0), 0)
         deep = tl.sum(stack(after, NP).reshape(1, NP, BT, BC), 0).permute(0, 2, 1).reshape(NP * BC, BT)
@@ -213,17 +217,26 @@ def gradients(
 
         if WRITES > 0:
             tl.store(d_branch + token * C + column, weighted_sum(g, gate, 0, 1), mask)
-            own = d_gates + (tile.to(tl.int64) * tokens + token) * GATES
-            _store_gate_gradients(own, live, g, blended, y, GATES, BG)
-        d_blended = ()
+            own = tile.to(tl.int64) * tokens + token
+            slot = tl.arange(0, BG)[None, None, :]
+            d_gate = _gate_gradients(g, before, y, GATES, BG)
+            if d_shift is not None:
+                if GATES > N:
+                    res = tl.load(gates[WRITES - 1] + token * GATES + slot, live & (slot >= N) & (slot < GATES), 0.0)
+                    tl.store(d_factor + own, tl.sum(res * d_gate, 2, keep_dims=True), live)
+                    for i in tl.static_range(N):
+                        dot = tl.sum(g[i] * shift, 2, keep_dims=True)
+                        d_gate = tl.where(slot // N == i + 1, tl.fma(factor, d_gate, dot), d_gate)
+                else:
+                    tl.store(d_factor + own, tl.sum(weighted_sum(g, before, 0, 1), 2, keep_dims=True), live)
+            tl.store(d_gates + own * GATES + slot, d_gate, live & (slot < GATES))
+        d_sum = tl.zeros_like(du)
         for j in tl.static_range(N):
             d_x = weighted_sum(g, gate, N + j, N) if WRITES > 0 and GATES > N else g[j]
             tl.store(d_streams + (token * N + j) * C + column, d_x if d_shift is None else factor * d_x, mask)
-            d_blended += (d_x,)
+            d_sum += d_x
         if d_shift is not None:
-            tl.store(d_shift + token * C + column, _total(d_blended), mask)
-            along = tl.sum(weighted_sum(d_blended, before, 0, 1), 2, keep_dims=True)
-            tl.store(d_factor + tile.to(tl.int64) * tokens + token, along, live)
+            tl.store(d_shift + token * C + column, d_sum, mask)
 
     i, down = tl.arange(0, NP)[:, None, None], tile * BC + tl.arange(0, BC)[None, :, None]
     out = d_weight + part.to(tl.int64) * (ROWS * N * C) + (row * N + i) * C + down
@@ -231,17 +244,7 @@ def gradients(
 
 
 @triton.jit
-def _total(tiles: tl.tuple) -> tl.tensor:
-    total = tiles[0]
-    for i in tl.static_range(1, len(tiles)):
-        total += tiles[i]
-    return total
-
-
-@triton.jit
-def _store_gate_gradients(
-    first: tl.tensor, live: tl.tensor, g: tl.tuple, x: tl.tuple, y: tl.tensor, GATES: tl.constexpr, BG: tl.constexpr
-) -> None:
+def _gate_gradients(g: tl.tuple, x: tl.tuple, y: tl.tensor, GATES: tl.constexpr, BG: tl.constexpr) -> tl.tensor:
     N: tl.constexpr = len(g)
     slot = tl.arange(0, BG)[None, None, :]
     d_gate = tl.zeros((1, y.shape[1], BG), tl.float32)
@@ -249,4 +252,4 @@ def _store_gate_gradients(
         d_gate = tl.where(slot == i, tl.sum(g[i] * y, 2, keep_dims=True), d_gate)
         for j in tl.static_range(GATES // N - 1):
             d_gate = tl.where(slot == N + i * N + j, tl.sum(g[i] * x[j], 2, keep_dims=True), d_gate)
-    tl.store(first + slot, d_gate, live & (slot < GATES))
+    return d_gate

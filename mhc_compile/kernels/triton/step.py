@@ -243,6 +243,8 @@ def _gradients(
 ) -> list[Tensor]:
     """The partial gradients of the weight and, where the step has them, of the gates and the blend's factor."""
     tile = step.tile("gradients")
+    if len(writes.shifts) > 1 and writes.blend_factors is not None:  # a third stage would overflow shared memory
+        tile = tile._replace(stages=min(tile.stages, 2))
     column_tiles = ceil_div(step.width, tile.columns)
     parts, steps = tiles.split(ceil_div(step.tokens, tile.tokens), column_tiles, tile.programs * step.chip.processors)
     d_weight = step.floats(parts, *weight.shape)
