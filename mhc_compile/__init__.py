@@ -10,6 +10,7 @@ from mhc_compile.checkpoint.saving import save
 from mhc_compile.distributed.initialization import initialize
 from mhc_compile.distributed.stages import Stage
 from mhc_compile.errors import MHCError, MHCWarning
+from mhc_compile.model.groups import param_groups
 from mhc_compile.model.mixers import named_parameters
 from mhc_compile.preparation import prepare
 from mhc_compile.removal import remove
@@ -32,6 +33,7 @@ __all__ = [
     "initialize",
     "load",
     "named_parameters",
+    "param_groups",
     "prepare",
     "remove",
     "save",

@@ -110,3 +110,40 @@ def test_targets_for_bench_have_weights_and_inputs_that_run(name, settings, keyw
     output = target.model(**target.kwargs).last_hidden_state
     assert set(target.kwargs) == keywords
     assert (len(output), output.dtype) == (3, torch.float32) and output.isfinite().all()
+
+
+@pytest.mark.parametrize("depth", [2, 5])
+def test_lists_of_layer_types_follow_the_number_of_layers(depth, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    kinds = ["full_attention", "sliding_attention", "sliding_attention"]
+    sizes = TINY | {"num_hidden_layers": 3, "num_key_value_heads": 2, "vocab_size": 8, "eos_token_id": [1, 2, 3]}
+    transformers.Qwen2Config(**sizes, layer_types=kinds, use_sliding_window=True).save_pretrained(tmp_path)
+    model = targets.load(str(tmp_path), settings=[f"num_hidden_layers={depth}"]).model
+    assert len(model.model.layers) == depth
+    assert (model.config.layer_types, model.config.eos_token_id) == ((kinds * 2)[:depth], [1, 2, 3])
+
+
+def test_a_setting_reaches_the_language_model_inside_a_config():
+    pytest.importorskip("transformers")
+    config = targets.load("gemma3", weights=False, settings=["num_hidden_layers=2"]).model.config.text_config
+    assert config.num_hidden_layers == len(config.layer_types) == 2
+
+
+@pytest.mark.parametrize("task", [None, "CAUSAL_LM", "SEQ_CLS"])
+def test_an_adapter_folder(task, run, tmp_path):
+    peft, transformers = pytest.importorskip("peft"), pytest.importorskip("transformers")
+    config = transformers.LlamaConfig(**TINY, vocab_size=8, pad_token_id=0)
+    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path / "base")
+    kind = transformers.LlamaForSequenceClassification if task == "SEQ_CLS" else transformers.LlamaForCausalLM
+    model = peft.get_peft_model(kind.from_pretrained(tmp_path / "base"), peft.LoraConfig(r=2, task_type=task))
+    model.save_pretrained(tmp_path / "adapter")
+    built = targets.load("adapter").model
+    assert [(name, p.requires_grad) for name, p in built.named_parameters()] == [
+        (name, p.requires_grad) for name, p in model.named_parameters()
+    ]
+    if task == "CAUSAL_LM":
+        report = json.loads(run("explain adapter --set num_hidden_layers=2 --length 4 --json").stdout)
+        assert report["chains"] == [[0, 1, 2, 3]]
+        assert report["sites"][0]["mixer"] == "base_model.model.model.layers.0.mhc0"
+        (tmp_path / "base").rename(tmp_path / "moved")
+        assert "Set base_model_name_or_path" in run("explain adapter").stderr

@@ -24,7 +24,9 @@ from mhc_compile.runtime.session import arguments
 
 Name = Annotated[
     str,
-    typer.Argument(metavar="TARGET", help="A transformers id, type or folder, a timm name, or file.py:factory."),
+    typer.Argument(
+        metavar="TARGET", help="A transformers id, type or folder, an adapter, a timm name, or file.py:factory."
+    ),
 ]
 Batch = Annotated[int, typer.Option(min=1, help="The batch size of generated inputs.")]
 Length = Annotated[int | None, typer.Option(min=1, help="Tokens per sequence; by default 128, if they fit.")]
@@ -48,6 +50,7 @@ Kernels = Annotated[str | None, typer.Option(help="auto (default), triton, cpp o
 StreamDtype = Annotated[str | None, typer.Option(help="The streams' dtype; by default the trunk's.")]
 
 LENGTH = 128
+ADAPTER_CONFIG = "adapter_config.json"
 _INPUT = re.compile(r"(?:(?P<name>\w+)=)?(?P<shape>\d+(?:[x,]\d+)*)(?::(?P<dtype>\w+))?")
 
 
@@ -96,8 +99,9 @@ def load(
         elif _is_timm(name):
             target = _from_timm(name.removeprefix("timm/"), keywords, batch)
         else:
-            config = _config(name, keywords)
-            target = _from_config(config, batch, length)
+            adapter = _adapter(name)
+            config = _config(name, keywords) if adapter is None else _base_config(name, adapter, keywords)
+            target = _from_config(config, batch, length, adapter)
             dtype = dtype or (None if weights else str(config.dtype).removeprefix("torch."))
     if own:
         args = tuple(tensor for keyword, tensor in own if keyword is None)
@@ -159,7 +163,8 @@ def _moved(target: Target, device: torch.device | None, dtype: torch.dtype | Non
 
 def _library(name: str) -> ModuleType:
     if importlib.util.find_spec(name) is None:
-        raise MHCError(f"This target needs {name}. Install it with: pip install 'mhc-compile[models]'")
+        package = "peft" if name == "peft" else "'mhc-compile[models]'"
+        raise MHCError(f"This target needs {name}. Install it with: pip install {package}")
     return importlib.import_module(name)
 
 
@@ -203,10 +208,38 @@ def _from_timm(name: str, keywords: dict[str, Any], batch: int) -> Target:
     return Target(model, (torch.randn(batch, keywords.get("in_chans", channels), *size),))
 
 
+def _adapter(name: str) -> Any:
+    """The PEFT config of an adapter's folder, or None."""
+    path = Path(name).expanduser()
+    folder = path.parent if path.name == ADAPTER_CONFIG else path
+    if not (folder / ADAPTER_CONFIG).is_file():
+        return None
+    with blamed_on(f"Could not read {folder / ADAPTER_CONFIG}"):
+        adapter = _library("peft").PeftConfig.from_pretrained(str(folder))
+    adapter.inference_mode = False
+    if isinstance(getattr(adapter, "init_lora_weights", None), str):
+        adapter.init_lora_weights = True  # the other ways start from trained weights or from data
+    if (folder / "config.json").is_file():
+        adapter.base_model_name_or_path = str(folder)
+    return adapter
+
+
+def _base_config(name: str, adapter: Any, keywords: dict[str, Any]) -> Any:
+    fix = f"Set base_model_name_or_path in its {ADAPTER_CONFIG} to the base model's folder or id."
+    if not adapter.base_model_name_or_path:
+        raise MHCError(f"The adapter {name} does not name its base model. {fix}")
+    try:
+        config = _config(adapter.base_model_name_or_path, {})
+    except MHCError as error:
+        cause = str(error).partition("\n")[0]
+        raise MHCError(f"The base model of the adapter {name} cannot be read. {cause}\n{fix}") from error
+    return _with_settings(config, keywords)
+
+
 def _config(name: str, keywords: dict[str, Any]) -> Any:
     transformers, path = _library("transformers"), Path(name).expanduser()
     if path.is_dir() and not (path / "config.json").is_file():
-        raise MHCError(f"The folder {name} has no config.json.")
+        raise MHCError(f"The folder {name} has no config.json and no {ADAPTER_CONFIG}.")
     if not path.exists() and name.startswith((".", "/", "~")):
         raise MHCError(f"There is no file or folder {name}.")
     if not path.exists() and name in transformers.CONFIG_MAPPING:
@@ -215,26 +248,57 @@ def _config(name: str, keywords: dict[str, Any]) -> Any:
         advice = "A target is a transformers id, type or folder, a timm name, or file.py:factory."
         with blamed_on(f"Could not read a config for {name}", advice):
             config = transformers.AutoConfig.from_pretrained(path if path.exists() else name, trust_remote_code=False)
+    return _with_settings(config, keywords)
+
+
+def _with_settings(config: Any, keywords: dict[str, Any]) -> Any:
     if keywords:
-        if unknown := [key for key in keywords if not hasattr(config, key)]:
-            raise MHCError(f"{type(config).__name__} has no field {unknown[0]!r}.")
         # Fields that follow from others, such as head_dim, are derived again where the config has its default.
-        stored = config.to_dict() if config.name_or_path else {}
-        config = type(config).from_dict(stored | {config.attribute_map.get(k, k): v for k, v in keywords.items()})
+        config = type(config).from_dict(_fields(config, keywords, is_stored=bool(config.name_or_path)))
     config.use_cache = config.get_text_config().use_cache = False
     return config
 
 
-def _from_config(config: Any, batch: int, length: int | None) -> Target:
+def _fields(config: Any, keywords: dict[str, Any], is_stored: bool) -> dict[str, Any]:
+    """The config's fields with the settings. Those that only its language model has go there."""
+    stored = config.to_dict() if is_stored else {}
+    given = {config.attribute_map.get(key, key): value for key, value in keywords.items() if hasattr(config, key)}
+    if rest := {key: value for key, value in keywords.items() if not hasattr(config, key)}:
+        text = config.get_text_config()
+        part = next((key for key in config.sub_configs if getattr(config, key, None) is text), None)
+        if part is None:
+            raise MHCError(f"{type(config).__name__} has no field {next(iter(rest))!r}.")
+        given[part] = _fields(text, rest, is_stored=True)
+    field = config.attribute_map.get("num_hidden_layers", "num_hidden_layers")
+    if field in given:
+        before, depth = getattr(config, field), given[field]
+        if type(depth) is not int or depth < 1:
+            raise MHCError(f"{field} must be a whole number of at least 1, not {depth!r}.")
+        # A list with an entry for each layer is cut or repeated. A short list may have that length by chance.
+        for key, value in stored.items():
+            if isinstance(value, list | tuple) and len(value) == before and ("layer" in key or before > 8):
+                stored[key] = [value[index % before] for index in range(depth)]
+    return stored | given
+
+
+def _from_config(config: Any, batch: int, length: int | None, adapter: Any) -> Target:
     transformers = _library("transformers")
-    named = (getattr(transformers, name, None) for name in config.architectures or ())
-    if (architecture := next(filter(None, named), None)) is not None:
+    names = [(getattr(adapter, "auto_mapping", None) or {}).get("base_model_class", ""), *(config.architectures or ())]
+    if getattr(adapter, "task_type", None):
+        wrapper = _library("peft").MODEL_TYPE_TO_PEFT_MODEL_MAPPING[adapter.task_type].__name__
+        automatic = getattr(transformers, wrapper.replace("Peft", "Auto"), transformers.AutoModel)
+        model = automatic.from_config(config)
+    elif (architecture := next(filter(None, (getattr(transformers, name, None) for name in names)), None)) is not None:
         model = architecture(config)
     else:
         masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
         causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not (masked or config.is_encoder_decoder)
         model = (transformers.AutoModelForCausalLM if causal else transformers.AutoModel).from_config(config)
-    return Target(model.float(), (), _examples(model, batch, length))
+    examples = _examples(model, batch, length)
+    if adapter is not None:
+        adapter.base_model_name_or_path = model.name_or_path or None  # or PEFT warns that the base was renamed
+        model = _library("peft").get_peft_model(model, adapter)
+    return Target(model.float(), (), examples)
 
 
 def _examples(model: Any, batch: int, length: int | None) -> dict[str, Tensor]:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import random
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -84,7 +85,8 @@ def describe(device: torch.device) -> str:
 
 
 def _steps(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options) -> dict[str, Step]:
-    with torch.inference_mode(False):
+    with torch.inference_mode(False), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*an earlier copy of its weights")  # which is the user's own model
         plain = copies.plain_copy(model)
         mixed = prepare(copies.twin(plain), args, kwargs, **copies.mhc_options(model, options))
     probe = Step(plain, plain, args, kwargs, trains=torch.is_grad_enabled())

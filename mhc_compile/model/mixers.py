@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from mhc_compile.compat import modules
-from mhc_compile.definition import Rule
+from mhc_compile.definition import EPS, Rule
 from mhc_compile.model.plan import plan_of
 
 PARTS = ("weight", "bias", "scale")
@@ -16,6 +16,9 @@ _KEY = re.compile(r"mhc(\d+|_open\d*)_(weight|bias|scale)|mhc_plan|mhc_format")
 FAVOURED = 0.7  # the read's weight on one stream; equal weights would keep the streams equal for ever
 SCALE = 0.01
 DIAGONAL = 4.0  # the logit that keeps about 95% of a stream in place, while its gradient stays alive
+# Sinkhorn's epsilon shrinks the streams by EPS at each write. This many writes stay within 1e-4, and later mixers make
+# up for the rest. Starting sooner would overweight what a model adds to its trunk outside the sites.
+TOLERATED_WRITES = 96
 
 
 def is_key(key: str) -> bool:
@@ -27,15 +30,22 @@ def shapes(rule: Rule, width: int) -> tuple[tuple[int, ...], ...]:
     return (rule.rows, rule.streams * width), (rule.rows,), (3,)
 
 
-def initial_values(rule: Rule, place: int, width: int, device: torch.device | str) -> tuple[Tensor, Tensor, Tensor]:
-    """The weight, bias and scale of a chain's mixer number ``place``. With them the model is the plain one."""
+def initial_values(
+    rule: Rule, place: int, width: int, device: torch.device | str, normed: bool = False
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The weight, bias and scale of a chain's mixer number ``place``. With them the model is the plain one.
+
+    Where the streams have shrunk to ``size``, a read divides by it and a write multiplies by it. On a ``normed``
+    trunk they keep their size.
+    """
     n = rule.streams
-    pre = [FAVOURED if stream == place % n else (1 - FAVOURED) / (n - 1) for stream in range(n)]
+    size = (1 - EPS) ** max(place - TOLERATED_WRITES, 0) if rule.mixing == "sinkhorn" and not normed else 1.0
+    pre = [(FAVOURED if stream == place % n else (1 - FAVOURED) / (n - 1)) / size for stream in range(n)]
     identity = [float(row == column) for row in range(n) for column in range(n)]
     if rule.mixing == "unconstrained":
         bias = [*pre, *[1.0] * n, *identity]
     else:
-        bias = [*(math.log(share / (1 - share)) for share in pre), *[0.0] * n]
+        bias = [math.log(share / (1 - share)) for share in (*pre, *[size / 2] * n)]
         if rule.mixing == "sinkhorn":
             bias += [DIAGONAL * entry for entry in identity]
         elif rule.mixing == "permutations":
@@ -50,11 +60,13 @@ def initial_values(rule: Rule, place: int, width: int, device: torch.device | st
 
 def fresh_state(module: nn.Module, device: torch.device | str) -> dict[str, Tensor]:
     """The initial values of the module's own mixers, by parameter name."""
-    plan = plan_of(module)
+    if (plan := plan_of(module)) is None:
+        return {}
+    rule, normed = plan.architecture.rule, any("norm" in (slot.trunk or ()) for slot in plan.slots)
     return {
         f"{name}_{part}": value
-        for name, place, width in (plan.mixers if plan else ())
-        for part, value in zip(PARTS, initial_values(plan.architecture.rule, place, width, device), strict=True)  # type: ignore[union-attr]
+        for name, place, width in plan.mixers
+        for part, value in zip(PARTS, initial_values(rule, place, width, device, normed), strict=True)
     }
 
 

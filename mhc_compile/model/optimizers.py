@@ -4,107 +4,119 @@ They join at once, before any gradient, so that unscaling and clipping see them,
 groups, so that schedulers stay intact.
 """
 
-import gc
-import warnings
-import weakref
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from mhc_compile.compat import modules
-from mhc_compile.errors import MHCWarning
-from mhc_compile.model import mixers
+from mhc_compile.errors import MHCError
+from mhc_compile.model import averages, first_steps, groups, mixers, registry, resuming
+from mhc_compile.model.groups import OWN_OPTIMIZER, Group, held
+from mhc_compile.model.registry import live
 
-_unchecked: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-_seen: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-_hook: object = None
-
-
-def live() -> list[Optimizer]:
-    """Torch keeps no list of optimizers, so ask the collector."""
-    return [item for item in gc.get_objects() if issubclass(type(item), Optimizer) and "param_groups" in vars(item)]
+__all__ = ["join", "leave", "live"]
 
 
 def join(model: nn.Module, added: Iterable[tuple[nn.Module, nn.Parameter]], optimizers: Sequence[Optimizer]) -> None:
-    """Put each parameter in the groups of its nearest relative: a matrix for a matrix, a vector for a vector."""
-    watch(model)
-    groups: dict[int, list[dict[str, Any]]] = {}
-    for optimizer in optimizers:
-        for group in optimizer.param_groups:
-            for parameter in group["params"]:
-                if not any(group is known for known in groups.setdefault(id(parameter), [])):
-                    groups[id(parameter)].append(group)
-    if not groups:
-        return
-    named = list(model.named_parameters())
-    rank = {id(parameter): index for index, (_, parameter) in enumerate(named)}
-    tables = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
-    held = [parameter for _, parameter in named if id(parameter) in groups]
-    for owner, parameter in added:
-        if not held or id(parameter) in groups:
-            continue
-        near = {id(item) for item in owner.parameters()}
-        relative = max(
-            held,
-            key=lambda item: (
-                item.requires_grad,
-                (item.ndim > 1) == (parameter.ndim > 1),
-                id(item) in near,
-                id(item) not in tables,
-            ),
-        )
-        for group in groups[id(relative)]:
-            _insert(group, parameter, rank, modules.plain_path(named[rank[id(parameter)]][0]))
-
-
-def _insert(group: dict[str, Any], parameter: nn.Parameter, rank: dict[int, int], name: str) -> None:
-    """Keep the model's order, since a saved optimizer state is matched to parameters by position."""
-    ranks = [(index, rank[id(item)]) for index, item in enumerate(group["params"]) if id(item) in rank]
-    position = next((index for index, other in ranks if other > rank[id(parameter)]), ranks[-1][0] + 1)
-    group["params"].insert(position, parameter)
-    if "param_names" in group:
-        group["param_names"].insert(position, name)
-
-
-def watch(model: nn.Module) -> None:
-    """Warn at an optimizer's first step if the model trains and its mixers do not, as after a stale parameter list."""
-    global _hook
-    _unchecked.add(model)
-    _hook = _hook or register_optimizer_step_post_hook(_check_trained)
-
-
-def _check_trained(optimizer: Optimizer, *_: Any) -> None:
-    if torch.compiler.is_compiling() or optimizer in _seen:
-        return
-    _seen.add(optimizer)
-    own = _held([optimizer])
-    for model in [model for model in _unchecked if any(id(item) in own for item in model.parameters())]:
-        _unchecked.discard(model)
-        idle = [name for name, item in mixers.named_parameters(model) if item.grad is not None and id(item) not in own]
-        held = _held(live()) if idle else own
-        if idle := [name for name, item in mixers.named_parameters(model) if name in idle and id(item) not in held]:
-            warnings.warn(
-                f"{idle[0]} and other mHC mixers get gradients but are in no optimizer, so they are not trained. Build "
-                "the optimizer from model.parameters() as it is now, or freeze the mixers with requires_grad_(False).",
-                MHCWarning,
-                stacklevel=2,
-            )
-
-
-def _held(optimizers: Sequence[Optimizer]) -> set[int]:
-    return {id(item) for optimizer in optimizers for group in optimizer.param_groups for item in group["params"]}
+    """Put each parameter, given with its owner, in the model's optimizers. If this raises, it has changed nothing."""
+    added, own = list(added), set(model.parameters())
+    optimizers = [optimizer for optimizer in optimizers if own & held(optimizer)]
+    names = {parameter: modules.plain_path(name) for name, parameter in model.named_parameters()}
+    places = list(_places(model, added, optimizers, names))
+    averages.warn_of_copies(model, {parameter for _, parameter in added})
+    order = {parameter: index for index, parameter in enumerate(names)}
+    for optimizer, group, parameter in places:
+        _insert(group, parameter, order, names[parameter])
+        resuming.start_state(optimizer, parameter)
+    registry.models.add(model)
+    registry.optimizers.update(optimizers)
+    registry.checked.clear()
+    resuming.install()
+    first_steps.install()
 
 
 def leave(removed: Iterable[nn.Parameter], optimizers: Sequence[Optimizer]) -> None:
     """Take parameters that no longer belong to a model out of the optimizers."""
-    gone = {id(parameter): parameter for parameter in removed}
+    gone = set(removed)
     for optimizer in optimizers:
         for group in optimizer.param_groups:
-            for index in reversed([index for index, item in enumerate(group["params"]) if id(item) in gone]):
+            for index in reversed([index for index, item in enumerate(group["params"]) if item in gone]):
                 optimizer.state.pop(group["params"].pop(index), None)
                 if "param_names" in group:
                     del group["param_names"][index]
+
+
+def _places(
+    model: nn.Module,
+    added: Sequence[tuple[nn.Module, nn.Parameter]],
+    optimizers: Sequence[Optimizer],
+    names: dict[nn.Parameter, str],
+) -> Iterator[tuple[Optimizer, Group, nn.Parameter]]:
+    """The best group for each parameter. Optimizers over the same parameters are alternatives, so each gets it."""
+    fits = {optimizer: groups.Fit(optimizer, model, optimizers) for optimizer in optimizers}
+    members = {optimizer: held(optimizer) for optimizer in optimizers}
+    tables, earlier = groups.tables(model), {item for _, item in mixers.named_parameters(model)}
+    taken = held(*optimizers)
+
+    @functools.cache
+    def best(owner: nn.Module, is_matrix: bool) -> list[tuple[Optimizer, Group]]:
+        parameter = next(item for module, item in added if module is owner and (item.ndim > 1) == is_matrix)
+        near = set(owner.parameters())
+
+        def kinship(item: Tensor) -> tuple[bool, ...]:
+            alike = (item.ndim > 1) == is_matrix
+            return item in names, item.requires_grad, alike and item in earlier, item not in tables, alike, item in near
+
+        def closeness(group: Group) -> tuple[Any, ...]:
+            return max(map(kinship, group["params"]), default=()), -_rate(group)
+
+        def merit(group: Group) -> tuple[Any, ...]:
+            # Decay pulls a bias to zero, and so the matrix from the identity to the uniform one.
+            return _rate(group) > 0, is_matrix or not group.get("weight_decay"), closeness(group)
+
+        offers = []
+        for optimizer, fit in fits.items():
+            if fitting := [group for group in optimizer.param_groups if not fit.objection(group, parameter)]:
+                rank = any(map(_rate, fitting)), groups.steps_as_torch(optimizer), max(map(closeness, fitting))
+                offers.append((rank, optimizer, max(fitting, key=merit)))
+        if not offers:
+            causes = {
+                f"{type(optimizer).__name__} {fit.objection(group, parameter)}": None
+                for optimizer, fit in fits.items()
+                for group in optimizer.param_groups
+            }
+            raise MHCError(
+                f"The mHC mixer's {names[parameter]}, of shape {tuple(parameter.shape)}, fits no optimizer of the "
+                f"model: {'; '.join(causes)}. {OWN_OPTIMIZER}"
+            )
+        chosen: list[tuple[Optimizer, Group]] = []
+        for _, optimizer, group in sorted(offers, key=lambda offer: offer[0], reverse=True):
+            if all(
+                members[optimizer] & members[other] and all(given is not item for item in optimizer.param_groups)
+                for other, given in chosen  # a wrapper shares its groups with the optimizer inside it
+            ):
+                chosen.append((optimizer, group))
+        return chosen
+
+    for owner, parameter in added:
+        if optimizers and parameter not in taken:
+            yield from ((optimizer, group, parameter) for optimizer, group in best(owner, parameter.ndim > 1))
+
+
+def _rate(group: Group) -> float:
+    """The learning rate before any schedule. Optimizers that choose their own have none."""
+    rate = group.get("initial_lr", group.get("lr"))
+    return float(rate) if isinstance(rate, int | float | Tensor) else 1.0
+
+
+def _insert(group: Group, parameter: nn.Parameter, order: dict[nn.Parameter, int], name: str) -> None:
+    """Keep the model's order, which a group that is built after the mixers would have too."""
+    later = (index for index, item in enumerate(group["params"]) if order.get(item, -1) > order[parameter])
+    own = [index for index, item in enumerate(group["params"]) if item in order]
+    position = next(later, own[-1] + 1 if own else len(group["params"]))
+    group["params"].insert(position, parameter)
+    if "param_names" in group:
+        group["param_names"].insert(position, name)
