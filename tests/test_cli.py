@@ -123,9 +123,10 @@ def test_lists_of_layer_types_follow_the_number_of_layers(depth, tmp_path):
     assert (model.config.layer_types, model.config.eos_token_id) == ((kinds * 2)[:depth], [1, 2, 3])
 
 
-def test_a_setting_reaches_the_language_model_inside_a_config():
+@pytest.mark.parametrize("name", ["gemma3", "gemma4"])
+def test_a_setting_reaches_the_language_model_inside_a_config(name):
     pytest.importorskip("transformers")
-    config = targets.load("gemma3", weights=False, settings=["num_hidden_layers=2"]).model.config.text_config
+    config = targets.load(name, weights=False, settings=["num_hidden_layers=2"]).model.config.text_config
     assert config.num_hidden_layers == len(config.layer_types) == 2
 
 

@@ -278,6 +278,8 @@ def _fields(config: Any, keywords: dict[str, Any], is_stored: bool) -> dict[str,
         for key, value in stored.items():
             if isinstance(value, list | tuple) and len(value) == before and ("layer" in key or before > 8):
                 stored[key] = [value[index % before] for index in range(depth)]
+        if overrides := {int(index): value for index, value in (stored.get("per_layer_config") or {}).items()}:
+            stored["per_layer_config"] = {i: overrides[i % before] for i in range(depth) if i % before in overrides}
     return stored | given
 
 
