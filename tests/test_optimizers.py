@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 import io
 import textwrap
 import warnings
@@ -66,6 +67,14 @@ class Indexed(Plain):
     def __init__(self, params):
         super().__init__(params)
         self.owners = {p: index % 2 for index, p in enumerate(self.param_groups[0]["params"])}
+
+
+@pytest.fixture(autouse=True, scope="module")
+def short_searches():
+    """Attaching searches the collector's objects, so hide the libraries' from it."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 def mixers(model):
@@ -272,7 +281,7 @@ def test_a_tensor_that_fits_nowhere_is_refused_and_no_optimizer_changes(cause):
 def test_the_lines_in_the_error_work():
     unfit = Muon(matrices(net := small()))
     with pytest.raises(MHCError, match="Muon takes only matrices") as caught:
-        mhc_compile.prepare(net, (inputs(),))
+        compiled(net)(inputs())
     assert layout(unfit) == [[id(p) for name, p in net.named_parameters() if p.ndim == 2 and "mhc" not in name]]
     scope = {"model": (net := small()), "args": (inputs(),), "torch": torch, "mhc_compile": mhc_compile}
     exec(textwrap.dedent(str(caught.value).partition("\n\n")[2]), scope)
