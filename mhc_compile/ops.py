@@ -61,7 +61,7 @@ def as_write(branch: Tensor, gates: Tensor, factor: Tensor | None, shift: Tensor
     return branch, gates, factor, shift
 
 
-def _each_write(listed: Sequence[Tensor]) -> list[Sequence[Tensor]]:
+def each_write(listed: Sequence[Tensor]) -> list[Sequence[Tensor]]:
     writes = []
     while listed:
         size = 4 if len(listed) > 2 and listed[2].ndim == 0 else 2
@@ -138,7 +138,7 @@ def run_backward(
     """The gradients of the streams, the mixer and the step's own write, which is the last one listed."""
     if base.numel() == 0:
         return [gradient.zero_() for gradient in _empty_gradients(base, listed, mixer)]
-    dtype, writes = statistics.dtype, _each_write(listed)
+    dtype, writes = statistics.dtype, each_write(listed)
     d_streams, d_branch, d_gate, d_weight, d_bias, d_scale, *d_blend = kernels.load(path).backward(
         _packed_streams(base),
         _packed_branches([write[0] for write in writes], base.dtype),
@@ -175,7 +175,7 @@ def _(*args: Any) -> Four:
 
 
 def _empty_gradients(base: Tensor, listed: list[Tensor], mixer: list[Tensor], *rest: Any) -> list[Tensor]:
-    own = _each_write(listed)[-1] if listed else ()
+    own = each_write(listed)[-1] if listed else ()
     return [tensor.new_empty(tensor.shape) for tensor in (base, *mixer, *own)]
 
 
@@ -217,7 +217,7 @@ def _autograd(
     streams: Tensor, listed: Sequence[Tensor], mixer: Sequence[Tensor], rule: Rule, seeds: Sequence[Tensor | None]
 ) -> Sequence[Tensor]:
     create_graph = torch.is_grad_enabled()
-    *earlier, own = _each_write(listed) or [()]
+    *earlier, own = each_write(listed) or [()]
     with torch.enable_grad(), definition.without_autocast(streams.device):
         for past in earlier:
             streams = definition.write(streams, *past)

@@ -65,7 +65,7 @@ class _Rewriter(Weaver):
                 self._visit(node)
                 self._label(last, node)
         results = regions.outputs(self.found.graph)
-        leaving = [self.streams[results[departure.output]] for departure in self.layout.departures]
+        leaving = [self.streams[results[departure.output]].blended() for departure in self.layout.departures]
         extra = [value.contiguous().node for item in leaving for value in (item.values, item.gates)]
         self.graph.output((*fx.map_arg(tuple(results), self.copies.__getitem__), *extra))
         return self.graph
@@ -88,6 +88,11 @@ class _Rewriter(Weaver):
                 overrides[node].meta = {}
             self._switch_gradients(step, True)
         return fx.Proxy(overrides[step.result], self.tracer)
+
+    def may_fold(self, step: Step) -> bool:
+        facts, shared = self.found.facts, (item for item in step.result.all_input_nodes if item is not step.source)
+        edited = any(nodes.is_tensor(item) and facts.edited(item, step.result, None) for item in shared)
+        return not edited and step.result not in facts.without_gradients
 
     def _switch_gradients(self, step: Step, enabled: bool) -> None:
         """An in-place op under ``no_grad`` leaves the trunk its gradient, so the ops around its replay need theirs."""
@@ -208,11 +213,12 @@ class _Rewriter(Weaver):
             current = self.skip_factors(current, site)
         target, summands = self._target(site), [item for term in site.split.others for item in term.tensors]
         edited = any(self.found.facts.edited(item, item, None, site.split.adds) for item in summands)
-        arguments = (current.values, self.branch(site, connection.axis, edited or target in summands), current.gates)
+        branch = self.branch(site, connection.axis, edited or target in summands)
+        arguments = (current.values, branch, current.gates, *current.blend(branch))
         name = f"{self.names[connection.mixer]}_streams"
         values = self.tracer.create_proxy("call_function", torch.ops.mhc.write.default, arguments, {}, name)
         read, gates = self._read(values, connection.mixer, connection)
-        self.streams[site.add] = current._replace(values=values, gates=gates)
+        self.streams[site.add] = current._replace(values=values, gates=gates, factor=None, shift=None)
         read = streams.like(read, current.dtype, connection.axis, example)
         if target is not None:
             read = self.value(target).copy_(read)

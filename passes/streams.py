@@ -31,11 +31,28 @@ class Streams(NamedTuple):
     axis: int
     dtype: torch.dtype
     device: torch.device
+    factor: Operand = None  # a blend that the next write will apply: each stream times this 0-dim tensor,
+    shift: Operand = None  # plus this, of the trunk's shape, if there is one
+
+    def blended(self) -> "Streams":
+        """The streams with their blend applied, for any use but a write."""
+        if self.factor is None:
+            return self
+        values = self.values * self.factor
+        values = values if self.shift is None else values + channels_last(self.shift, self.axis).unsqueeze(-2)
+        return self._replace(values=values.to(self.dtype), factor=None, shift=None)
+
+    def blend(self, branch: Operand) -> tuple[Operand, ...]:
+        """The last arguments of a write."""
+        if self.factor is None:
+            return ()
+        shift = torch.zeros_like(branch) if self.shift is None else channels_last(self.shift, self.axis)
+        return self.factor, shift.contiguous()
 
     def cast(self, dtype: torch.dtype, device: torch.device) -> "Streams":
         if (dtype, device) == (self.dtype, self.device):
             return self
-        values, gates = self.values, self.gates
+        values, gates = self.blended().values, self.gates
         if device != self.device:
             values, gates = values.to(device), gates.to(device)
         return Streams(
@@ -86,6 +103,12 @@ class Weaver(abc.ABC):
         return functools.reduce(self.advance, trunk.joined(steps), streams)
 
     def advance(self, streams: Streams, step: Step) -> Streams:
+        detaches = step.kind is Kind.DETACH or (
+            nodes.requires_grad(step.source) and not nodes.requires_grad(step.result)
+        )
+        if not detaches and (folded := self._fold(streams, step)) is not None:
+            return folded
+        streams = streams.blended()
         if step.kind in (Kind.RESHAPE, Kind.PERMUTE):
             streams = streams._replace(
                 values=self.move_tokens(streams.values, 2, step, streams.axis),
@@ -98,9 +121,35 @@ class Weaver(abc.ABC):
         ):  # casts wait for the next add, whose dtype is the one that counts
             streams = streams.cast(streams.dtype, nodes.device(step.source))
             streams = scale(streams, self.mask(step)) if step.kind is Kind.DROPOUT else self._replay(streams, step)
-        if step.kind is Kind.DETACH or (nodes.requires_grad(step.source) and not nodes.requires_grad(step.result)):
+        if detaches:
             streams = streams._replace(values=streams.values.detach(), gates=streams.gates.detach())
         return streams
+
+    def _fold(self, streams: Streams, step: Step) -> Streams | None:
+        """Leave a scalar factor or a shared summand to the next write, which applies it without a pass of its own."""
+        node, op = step.result, nodes.name(step.result)
+        if step.kind is Kind.SAME:
+            return streams
+        others = [item for item in node.args if item is not step.source]
+        if len(step.body) > 1 or op not in ("mul", "add") or node.kwargs or len(node.args) != 2 or len(others) != 1:
+            return None
+        if not self.may_fold(step) or tensors.placement(nodes.example(node)) or nodes.device(node) != streams.device:
+            return None
+        (other,), shift = others, streams.shift
+        factor = streams.gates.new_ones(()) if streams.factor is None else streams.factor
+        if op == "add" and nodes.is_tensor(other):
+            added = self.value(other).expand([self.size(node, dim) for dim in range(len(nodes.shape(node)))])  # type: ignore[arg-type]
+            return streams._replace(factor=factor, shift=added if shift is None else shift + added)
+        if op == "mul" and (
+            isinstance(other, int | float) or (nodes.is_float(other) and set(nodes.shape(other)) <= {1})
+        ):  # type: ignore[arg-type]
+            scalar = self.value(other).reshape(()) if isinstance(other, fx.Node) else other
+            return streams._replace(factor=factor * scalar, shift=shift if shift is None else shift * scalar)
+        return None
+
+    @abc.abstractmethod
+    def may_fold(self, step: Step) -> bool:
+        """Whether the step ran with gradients as they are now, and its operands will stay as they are."""
 
     def move_tokens(self, value: Operand, own: int, step: Step, axis: int) -> Operand:
         """Follow a reshape or transposition with a tensor that has the token axes and then ``own`` others."""
@@ -155,6 +204,7 @@ class Weaver(abc.ABC):
 
 def scale(streams: Streams, factor: Operand) -> Streams:
     """Multiply every stream by a tensor of the trunk's shape."""
+    streams = streams.blended()
     scaled = streams.values * channels_last(factor, streams.axis).unsqueeze(-2)
     return streams._replace(values=scaled.to(streams.dtype))
 

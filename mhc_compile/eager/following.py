@@ -44,6 +44,9 @@ class TapeWeaver(Weaver):
     def mask(self, step: Step) -> Tensor:
         return self._held(step.result).mask  # type: ignore[return-value]
 
+    def may_fold(self, step: Step) -> bool:
+        return self._held(step.result).grad or not torch.is_grad_enabled()
+
     def _held(self, node: fx.Node) -> Held:
         return self.history.held[self.history.value(node)]
 
@@ -76,7 +79,9 @@ class TapeWeaver(Weaver):
         if not route.steps:
             return arrived, start, start.replay
         arrived = self.follow(arrived, route.steps)
-        keeps = all(step.kind in _KEEPS_BLOCK for step in route.steps) and arrived.values.requires_grad
+        keeps = (
+            arrived.values is streams or all(step.kind in _KEEPS_BLOCK for step in route.steps)
+        ) and arrived.values.requires_grad
         return arrived, start, start.replay if keeps else ()
 
 
@@ -117,7 +122,8 @@ def streams_behind(tensor: Tensor, context: Context) -> Carry | None:
     if history is None or (head := history.head()) is None:
         return held and held.carry  # type: ignore[return-value]
     arrived, start, replay = TapeWeaver(history, context).arrive()
-    arrived = arrived.cast(start.dtype, tensor.device)
+    replay = replay if arrived.factor is None else ()
+    arrived = arrived.blended().cast(start.dtype, tensor.device)
     if replay:
         start.take()
     return Carry(head, shards.local(arrived.values), shards.local(arrived.gates), tensor, replay)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from mhc_compile import eager_ops, kernels
+from mhc_compile import eager_ops, kernels, ops
 from mhc_compile.compat import checkpointing, modes, modules, tensors
 from mhc_compile.distributed import ranks, shards
 from mhc_compile.eager.following import TapeWeaver
@@ -58,6 +58,7 @@ def connect(
     ).values()
     start: Carry | None = None
     replay: Sequence[Tensor] = ()
+    current: Streams | None = None
     if site.opener is None:
         arrived, start, replay = weaver.arrive()
         current = weaver.skip_factors(arrived.cast(dtype, device), candidate)
@@ -75,9 +76,12 @@ def connect(
     summands = (weaver.value(item) for term in candidate.split.others for item in term.tensors)
     branch = weaver.branch(candidate, axis, overwritten is not None and any(item is overwritten for item in summands))
     (branch,) = shards.shard_like(example, axis, branch)
-    if replay and len(replay) // 2 >= _block_length(site, dtype):
+    blend = () if current is None else current.blend(branch)
+    if replay and len(ops.each_write(replay[1:])) >= _block_length(site, dtype):
         replay = ()
-    written, read, next_gates, statistics = eager_ops.write_read(values, branch, gates, mixer, replay, rule, path)
+    written, read, next_gates, statistics = eager_ops.write_read(
+        values, branch, gates, mixer, replay, rule, path, *blend
+    )
     if tape.observer is not None:
         tape.observer.written(site, mixer, gates, written, next_gates, statistics)
     if start is not None:
@@ -86,7 +90,11 @@ def connect(
     if tensors.placement(example) is not None:
         read = shards.from_shard(read, example, axis, ())
     after = Streams(written, next_gates, rule.streams, axis, dtype, device)
-    return streams.like(read, dtype, axis, example), after, (*(replay or [values]), branch, gates) if keeps else ()
+    return (
+        streams.like(read, dtype, axis, example),
+        after,
+        (*(replay or [values]), branch, gates, *blend) if keeps else (),
+    )
 
 
 def _block_length(site: Site, dtype: torch.dtype) -> int:

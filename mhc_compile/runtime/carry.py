@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mhc_compile import definition
+from mhc_compile import definition, ops
 from mhc_compile.compat import tensors
 from mhc_compile.definition import Rule
 
@@ -53,7 +53,7 @@ class Carry:
         self, head: Head, streams: Tensor, gates: Tensor, tensor: Tensor, replay: Sequence[Tensor] = ()
     ) -> None:
         self.head, self.gates = head, gates
-        self.replay = replay  # the recompute block so far: earlier streams, then each write's branch output and gates
+        self.replay = replay  # the recompute block so far: earlier streams, then each write since
         self.dtype = streams.dtype
         self.edge = (tensor.grad_fn, tensor.output_nr) if tensor.requires_grad else None
         self._streams: Tensor | None = streams
@@ -65,10 +65,10 @@ class Carry:
             return self._streams
         tokens, (streams, *writes) = self.gates.shape[:-1], self.replay
         streams = streams.reshape(*tokens, *streams.shape[-2:])
-        writes = [item.reshape(*tokens, item.shape[-1]) for item in writes]
-        with torch.autocast(streams.device.type, enabled=False):
-            for branch, gates in zip(writes[::2], writes[1::2], strict=True):
-                streams = definition.write(streams, branch, gates)
+        writes = [item.reshape(*tokens, item.shape[-1]) if item.ndim else item for item in writes]
+        with definition.without_autocast(streams.device):
+            for write in ops.each_write(writes):
+                streams = definition.write(streams, *write)
         return streams
 
     def take(self) -> None:
