@@ -56,11 +56,19 @@ class PostNorm(Serial):
 
 
 class Edited(Serial):
-    """The position that it adds to the trunk ends a chain in format 1."""
+    """Format 1 takes the position for a further summand of the last branch."""
 
     def forward(self, x):
         x = super().forward(x)
         return x + torch.linspace(-1, 1, x.shape[1])[:, None]
+
+
+class Masked(Serial):
+    """The mask ends a chain in format 1."""
+
+    def forward(self, x):
+        x = super().forward(x)
+        return x * (x[..., :1] > -0.5)
 
 
 class Scaled(Serial):
@@ -104,6 +112,7 @@ TOYS = {  # name: the model, its input's shape, the options
     "shared": (lambda: stack(Serial, shared=True), TOKENS, {"streams": 2}),
     "edited": (lambda: stack(Edited), TOKENS, {"streams": 2}),
     "scaled": (lambda: stack(Scaled), TOKENS, {"streams": 2}),
+    "masked": (lambda: stack(Masked), TOKENS, {"streams": 2}),
     "in_function": (lambda: stack(InFunction), TOKENS, {"streams": 2}),
     "conv": (conv_net, PIXELS, {"streams": 2}),
     "no_norm": (lambda: stack(Serial), TOKENS, {}),
