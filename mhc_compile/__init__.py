@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from mhc_compile import backend as _backend  # noqa: F401  (eager calls of a loaded model need it)
-from mhc_compile.checkpoint import pretrained as _pretrained
+from mhc_compile import integrations as _integrations
 from mhc_compile.checkpoint.loading import load
 from mhc_compile.checkpoint.saving import save
 from mhc_compile.distributed.initialization import initialize
@@ -58,4 +58,4 @@ def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
 
 
-_pretrained.install()
+_integrations.install()

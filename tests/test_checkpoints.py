@@ -1,5 +1,7 @@
 import copy
 import io
+import json
+import os
 import pickle
 import subprocess
 import sys
@@ -30,7 +32,7 @@ def test_keys(trained):
     assert [key for key in added if key.startswith("blocks.0.")] == [
         f"blocks.0.{name}" for name in (*mixers, "mhc_format", "mhc_plan")
     ]
-    assert all(not trained.state_dict()[key].is_floating_point() for key in stored_plan(trained))
+    assert trained.state_dict()["mhc_format"].tolist() == [2]
     assert trained.blocks[0].mhc0_weight.shape == (24, 64)
 
 
@@ -175,13 +177,21 @@ BAD_FILES = {
     "text": (lambda state: b"version https://git-lfs.github.com/spec/v1\n", "not a checkpoint|another format"),
     "object": (lambda state: saved({**state, "trap": Trap()}), "never unpickles"),
     "nested": (lambda state: saved({"model": state, "step": 3}), r"entries are \[model, step\]"),
-    "newer": (lambda state: saved({**state, "blocks.1.mhc_format": torch.tensor([2])}), "newer"),
+    "newer": (lambda state: saved({**state, "blocks.1.mhc_format": torch.tensor([3])}), "newer"),
     "damaged_plan": (lambda state: saved({**state, "blocks.1.mhc_plan": state["blocks.1.mhc_plan"][:-5]}), "damaged"),
-    "no_plan": (lambda state: saved({k: v for k, v in state.items() if v.is_floating_point()}), "not their plan"),
+    "no_plan": (
+        lambda state: saved({k: v for k, v in state.items() if not k.endswith(("_plan", "_format"))}),
+        "not their plan",
+    ),
     "lost_mixer": (
         lambda state: saved({k: v for k, v in state.items() if k != "blocks.2.mhc1_bias"}),
         "blocks.2.mhc1_bias",
     ),
+    "lost_block": (lambda state: saved({k: v for k, v in state.items() if "2.mhc" not in k}), "mixers of blocks.2"),
+    "lost_format": (lambda state: saved({k: v for k, v in state.items() if k != "mhc_format"}), "needs both"),
+    "meta_weight": (lambda state: saved({**state, "head.bias": state["head.bias"].to("meta")}), "head.bias is not"),
+    "sparse_weight": (lambda state: saved({**state, "head.bias": state["head.bias"].to_sparse()}), "head.bias"),
+    "meta_mixer": (lambda state: saved({**state, "blocks.2.mhc1_scale": torch.ones(3, device="meta")}), "with data"),
     "lost_weight": (lambda state: saved({k: v for k, v in state.items() if k != "head.bias"}), "lacks head.bias"),
 }
 
@@ -203,6 +213,47 @@ def test_other_architectures_and_missing_files(trained, tmp_path):
             mhc_compile.load(Net(), path)
     with pytest.raises(MHCError, match="cannot be written"):
         mhc_compile.save(trained, tmp_path)
+
+
+def test_a_folder_whose_files_disagree(trained, tmp_path):
+    mhc_compile.save(trained, tmp_path / "model.safetensors")
+    torch.save(trained.state_dict(), tmp_path / "pytorch_model.bin")
+    assert stored_plan(mhc_compile.load(Net(), tmp_path)) == stored_plan(trained)
+    for other in (Net(), randomise(copy.deepcopy(trained), seed=9)):
+        torch.save(other.state_dict(), tmp_path / "pytorch_model.bin")
+        with untouched(net := Net()), pytest.raises(MHCError, match="hold different weights"):
+            mhc_compile.load(net, tmp_path)
+
+
+def test_a_damaged_index(trained, tmp_path):
+    mhc_compile.save(trained, tmp_path / "shard")
+    places, index = dict.fromkeys(trained.state_dict(), "shard"), tmp_path / "model.safetensors.index.json"
+    for weight_map in (None, [], {}, {"a": 1}, {"a": "../shard"}, {"a": index.name}, {**places, "a": "shard"}):
+        index.write_text(json.dumps({"weight_map": weight_map}))
+        with untouched(net := Net()), pytest.raises(MHCError):
+            mhc_compile.load(net, tmp_path)
+    index.write_text(json.dumps({"weight_map": places}))
+    assert stored_plan(mhc_compile.load(Net(), tmp_path)) == stored_plan(trained)
+
+
+@pytest.mark.parametrize("text", ["", "[]", '{"blocks.0": 1}', '{"blocks.0": {"a": 1}}', "[" * 100_000], ids=len)
+def test_damaged_metadata(text, trained, tmp_path):
+    state = {key: value for key, value in trained.state_dict().items() if "mhc" in key}
+    safetensors.torch.save_file(state, tmp_path / "mixers", {"mhc_base": text})
+    with untouched(net := Net()), pytest.raises(MHCError, match="mhc_base is damaged"):
+        mhc_compile.load(net, tmp_path / "mixers")
+
+
+def test_save_keeps_the_file_mode_and_follows_a_link(trained, tmp_path):
+    (tmp_path / "usual").touch()
+    mhc_compile.save(Net(), target := tmp_path / "target")
+    assert target.stat().st_mode == (tmp_path / "usual").stat().st_mode
+    target.chmod(0o640)
+    os.symlink(target, tmp_path / "link")
+    mhc_compile.save(trained, tmp_path / "link")
+    assert (tmp_path / "link").is_symlink()
+    assert target.stat().st_mode & 0o777 == 0o640
+    assert stored_plan(mhc_compile.load(Net(), target)) == stored_plan(trained)
 
 
 def train(net, optimizer, steps):

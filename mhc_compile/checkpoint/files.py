@@ -9,18 +9,23 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 
+from mhc_compile.checkpoint import parts
 from mhc_compile.errors import MHCError
 
-MIXERS_FILE = "mhc_mixers.safetensors"  # beside a PEFT adapter
-_FOLDER_FILES = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-    MIXERS_FILE,
-)
+MARK = "mhc (this checkpoint has mHC mixers: import mhc_compile before calling from_pretrained)"  # in saved configs
+OLD_FILE = "mhc_mixers.safetensors"  # format 1 kept an adapter's mixers beside it
+_FOLDER_FILES = [
+    name + index
+    for name in (
+        "model.safetensors",
+        "pytorch_model.bin",
+        "diffusion_pytorch_model.safetensors",
+        "diffusion_pytorch_model.bin",
+    )
+    for index in ("", ".index.json")
+]
 
 
 class Checkpoint(NamedTuple):
@@ -28,21 +33,10 @@ class Checkpoint(NamedTuple):
     metadata: dict[str, str]
 
 
-def read(source: Mapping[str, Any] | str | os.PathLike[str], containing: str = "") -> Checkpoint:
-    """A state dict, a file or a ``save_pretrained`` folder. Only keys with ``containing`` in them are read."""
-    if isinstance(source, Mapping):
-        return Checkpoint({key: value for key, value in source.items() if containing in str(key)}, {})
-    if not isinstance(source, str | os.PathLike):
-        raise MHCError(f"A checkpoint is a state dict, a file or a folder, not {type(source).__name__}.")
-    path = Path(source).expanduser()
-    if path.is_dir():
-        # Saving with shards into a folder leaves an earlier single file there, so the newest counts.
-        present = [path / name for name in _FOLDER_FILES if (path / name).is_file()]
-        if not present:
-            raise MHCError(f"The folder {path} has none of {', '.join(_FOLDER_FILES)}. Give the checkpoint's file.")
-        path = max(present, key=lambda file: file.stat().st_mtime_ns)
+def read(path: str | os.PathLike[str], entries_only: bool = False) -> Checkpoint:
+    """A file, an index of shards or a ``save_pretrained`` folder. ``entries_only`` leaves out the other weights."""
     try:
-        return _read_file(path, containing)
+        return _read_folder(Path(path)) if Path(path).is_dir() else _read_file(Path(path), entries_only)
     except pickle.UnpicklingError as error:
         raise MHCError(
             f"{path} is not a checkpoint of tensors alone, and loading never unpickles other objects. "
@@ -53,25 +47,75 @@ def read(source: Mapping[str, Any] | str | os.PathLike[str], containing: str = "
         raise MHCError(f"The checkpoint {path} cannot be read: {cause}.") from error
     except MHCError:
         raise
-    except (SafetensorError, RuntimeError, EOFError, ValueError, LookupError) as error:
+    except Exception as error:  # a damaged pickle can raise anything
         raise MHCError(f"The checkpoint {path} is truncated, damaged or of another format ({error}).") from error
 
 
-def _read_file(path: Path, containing: str) -> Checkpoint:
+def is_marked(config: str | os.PathLike[str]) -> bool:
+    return Path(config).is_file() and MARK.encode() in Path(config).read_bytes()
+
+
+def require_mixers(state: Mapping[str, Any], where: object) -> None:
+    """For a checkpoint whose config has the mark."""
+    if not parts.entries(state):
+        raise MHCError(
+            f"The config of {where} declares mHC mixers, but the weights have none. If an older save left its "
+            "weights file in the folder, delete that file. Otherwise save the model again."
+        )
+
+
+def _read_folder(folder: Path) -> Checkpoint:
+    present = [name for name in _FOLDER_FILES if (folder / name).is_file()]
+    if not present and (folder / OLD_FILE).is_file():
+        return read(folder / OLD_FILE)
+    if not present:
+        raise MHCError(f"The folder {folder} has none of {', '.join(_FOLDER_FILES)}. Give the checkpoint's file.")
+    first = read(folder / present[0])
+    for name in present[1:]:
+        if not _agree(first.state, read(folder / name).state):
+            raise MHCError(
+                f"{present[0]} and {name} in {folder} hold different weights. Delete the older one, or give the file "
+                "that you mean."
+            )
+    if is_marked(folder / "config.json"):
+        require_mixers(first.state, folder)
+    return first
+
+
+def _agree(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
+    """One of two formats may leave out the second names of tied weights."""
+    shared = one.keys() & other.keys()
+    return (
+        len(shared) == min(len(one), len(other))
+        and parts.entries(one).keys() == parts.entries(other).keys()
+        and all(one[key].shape == other[key].shape and bool((one[key] == other[key]).all()) for key in shared)
+    )
+
+
+def _read_index(path: Path, entries_only: bool) -> dict[str, Any]:
+    places = json.loads(path.read_bytes())["weight_map"]
+    places = parts.entries(places) if entries_only else places
+    shards = {name: read(path.with_name(name), entries_only).state for name in set(places.values()) - {path.name}}
+    if absent := [key for key, name in places.items() if key not in shards.get(name, ())]:
+        raise MHCError(f"{path} lists {parts.some(absent)}, which its shards lack. They are from different saves.")
+    if unlisted := {key for shard in shards.values() for key in shard} - places.keys():
+        raise MHCError(f"{path} does not list {parts.some(unlisted)} of its shards. They are from different saves.")
+    return {key: shards[name][key] for key, name in places.items()}
+
+
+def _read_file(path: Path, entries_only: bool) -> Checkpoint:
     if path.name.endswith(".index.json"):
-        shards = sorted(set(json.loads(path.read_bytes())["weight_map"].values()))
-        parts = (read(path.with_name(shard), containing).state for shard in shards)
-        return Checkpoint({key: value for part in parts for key, value in part.items()}, {})
+        return Checkpoint(_read_index(path, entries_only), {})
     with path.open("rb") as file:
         start = file.read(9)
     if len(start) < 9:
         raise EOFError(f"it has {len(start)} bytes")
     if start[8:] == b"{":  # safetensors: the length of a JSON header, then the header
         with safe_open(path, "pt") as tensors:
-            keys = [key for key in tensors.keys() if containing in key]  # noqa: SIM118  (it is no dict)
+            keys = [key for key in tensors.keys() if not entries_only or parts.is_entry(key)]  # noqa: SIM118
             return Checkpoint({key: tensors.get_tensor(key) for key in keys}, tensors.metadata() or {})
     with path.open("rb") as file:
         state = torch.load(file, map_location="cpu", weights_only=True)
     if not isinstance(state, Mapping):
         raise MHCError(f"{path} holds a {type(state).__name__}, not a state dict.")
-    return read(state, containing)
+    return Checkpoint(parts.entries(state) if entries_only else dict(state), {})

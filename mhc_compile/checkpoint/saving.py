@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -42,15 +43,11 @@ def describe_base(model: nn.Module, plans: Mapping[nn.Module, Plan]) -> dict[str
 def save(model: nn.Module, path: str | os.PathLike[str], mixers_only: bool = False) -> None:
     """Write the state dict, or only the plan and the mixers. An earlier file is replaced only on success."""
     model = require_module(model, "save")
-    write(model, model.state_dict(), Path(path).expanduser(), mixers_only)
-
-
-def write(model: nn.Module, entries: Mapping[str, object], target: Path, mixers_only: bool) -> None:
     owners = {module: plan for module in model.modules() if (plan := plan_of(module)) is not None and plan.slots}
     if mixers_only and not owners:
         raise MHCError("The model has no mixers to save. Call it compiled, or mhc_compile.prepare it, first.")
     state, storages = {}, set()
-    for key, value in entries.items():
+    for key, value in model.state_dict().items():
         if mixers_only and not mixers.is_key(key):
             continue
         if not isinstance(value, Tensor) or value.is_meta or tensors.placement(value) is not None:
@@ -65,11 +62,16 @@ def write(model: nn.Module, entries: Mapping[str, object], target: Path, mixers_
     if mixers_only:
         metadata[BASE_KEY] = json.dumps(describe_base(model, owners))
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=target.parent) as folder:
-            save_file(state, Path(folder, "partial"), metadata)
-            Path(folder, "partial").replace(target)
+        _write(state, metadata, Path(os.path.realpath(Path(path).expanduser())))
     except (OSError, SafetensorError) as error:
-        raise MHCError(
-            f"The checkpoint cannot be written to {target}: {error}. Give a writable file's path."
-        ) from error
+        raise MHCError(f"The checkpoint cannot be written to {path}: {error}. Give a writable file's path.") from error
+
+
+def _write(state: dict[str, Tensor], metadata: dict[str, str], target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=target.parent) as folder:
+        draft, usual = Path(folder, "draft"), Path(folder, "usual")
+        save_file(state, draft, metadata)  # for its owner alone
+        usual.touch()
+        shutil.copymode(target if target.is_file() else usual, draft)
+        draft.replace(target)

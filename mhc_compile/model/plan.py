@@ -3,18 +3,13 @@
 Each module holds its own part, so copies, pipeline stages and wrapped models keep what they need.
 """
 
-import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
-import torch
 from torch import nn
 
-from mhc_compile.errors import MHCError
 from mhc_compile.options import Architecture, Tuning
 
-FORMAT = 1
 PLAN_KEY, FORMAT_KEY = "mhc_plan", "mhc_format"  # both the module's attributes and its state-dict keys
 COVERED = "_mhc_covered"  # an attribute of a module that has been searched for sites, so that its plan is final
 OUTSIDE = "."  # the branch of a site whose add lies in a plain function: the owner is the branch itself
@@ -82,56 +77,3 @@ def trunk_kinds(ops: frozenset[str]) -> tuple[str, ...]:
 
 def plan_of(module: nn.Module | None) -> Plan | None:
     return None if module is None else module.__dict__.get(PLAN_KEY)
-
-
-def encode(plan: Plan) -> dict[str, torch.Tensor]:
-    """The state-dict entries: the format, and the plan as UTF-8 JSON."""
-    stored = {
-        "architecture": asdict(plan.architecture),
-        "slots": [asdict(slot) for slot in plan.slots],
-        "methods": plan.methods,
-        "root": plan.root,
-    }
-    text = json.dumps(stored, separators=(",", ":")).encode()
-    return {
-        FORMAT_KEY: torch.tensor([FORMAT], device="cpu"),
-        PLAN_KEY: torch.tensor(list(text), dtype=torch.uint8, device="cpu"),
-    }
-
-
-def decode(version: Any, data: Any, where: str) -> Plan:
-    """The inverse of ``encode``. ``where`` is the module's path, for messages."""
-    damaged = f"The checkpoint's mHC plan for '{where}' is damaged or incomplete. Use another copy of the checkpoint."
-    try:
-        found = int(version)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise MHCError(damaged) from error
-    if found > FORMAT:
-        raise MHCError(
-            f"The checkpoint has mHC format {found}, newer than this release's {FORMAT}. Upgrade mhc-compile."
-        )
-    try:
-        stored = json.loads(bytes(data.to(torch.uint8).tolist()))
-        slots = [
-            {**slot, "trunk": slot["trunk"] if slot["trunk"] is None else tuple(slot["trunk"])}
-            for slot in stored["slots"]
-        ]
-        plan = Plan(
-            Architecture(**stored["architecture"]),
-            tuple(Slot(**slot) for slot in slots),
-            tuple(stored["methods"]),
-            bool(stored["root"]),
-        )
-    except (AttributeError, KeyError, TypeError, ValueError, RuntimeError) as error:
-        raise MHCError(damaged) from error
-    numbers = [
-        number for slot in plan.slots for number in (slot.chain, slot.position, slot.width, slot.axis, slot.turn)
-    ]
-    texts = [*plan.methods, *(slot.branch or "" for slot in plan.slots)]
-    if (
-        found != FORMAT
-        or any(type(number) is not int for number in numbers)
-        or any(type(text) is not str for text in texts)
-    ):
-        raise MHCError(damaged)
-    return plan

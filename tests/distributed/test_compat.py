@@ -3,14 +3,12 @@
 import subprocess
 import sys
 
-import torch
 from torch import nn
 from torch.distributed._composable.replicate import replicate
 from torch.distributed.fsdp import fully_shard
 
 from mhc_compile.compat import distributed as compat
 from tests.distributed.common import mesh
-from tests.models import compiled
 
 
 def sees_wrappers():
@@ -28,16 +26,6 @@ def sees_wrappers():
 
 def test_fsdp_replicate_and_dtensor(on_two_ranks):
     on_two_ranks(sees_wrappers)
-
-
-def test_a_load_hook_claims_entries_that_a_wrapper_rejects():
-    layer, claimed, note = nn.Identity(), {}, torch.ones(1)
-    layer.register_load_state_dict_pre_hook(
-        lambda module, state, prefix, *reports: claimed.update(compat.claim_unwrapped(prefix, ["note"], reports[3]))
-    )
-    report = nn.Sequential(compiled(layer)).load_state_dict({"0.note": note, "0.other": note}, strict=False)
-    assert claimed == {"0._orig_mod.note": note}
-    assert report.unexpected_keys == ["0.other"]
 
 
 def test_the_package_imports_no_engine():

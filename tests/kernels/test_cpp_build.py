@@ -80,6 +80,14 @@ def test_a_build_is_reused_until_its_flags_compiler_or_source_change(cache, fake
     assert len({first, other_flags, other_compiler, build.build(["-O2"])}) == 4
 
 
+@pytest.mark.parametrize("damaged", [b"", b"who", b"WHOLE"])
+def test_a_damaged_library_is_built_again(damaged, cache, fake_compiler):
+    fake_compiler('printf whole > "$out"')
+    build.build(["-O2"]).write_bytes(damaged)
+    assert build.build(["-O2"]).read_bytes() == b"whole"
+    assert len(list(cache.iterdir())) == 1
+
+
 def test_cxx_may_hold_arguments(monkeypatch):
     monkeypatch.setenv("CXX", shlex.join([sys.executable, "g++"]))
     assert build.compiler() == [sys.executable, "g++"]

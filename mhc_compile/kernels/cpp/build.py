@@ -75,20 +75,26 @@ def _key(command: Sequence[str], options: Sequence[str]) -> str:
     return digest.hexdigest()[:32]
 
 
+def _name(key: str, library: Path) -> str:
+    """The name holds a digest of the contents, since loading a truncated library kills the process."""
+    return f"{key}-{hashlib.sha256(library.read_bytes()).hexdigest()[:16]}.so"
+
+
 def build(options: Sequence[str]) -> Path:
     """The shared library for these flags. It appears by a rename, so no process sees half of one."""
     command, folder = compiler(), cache_folder()
-    library = folder / f"{_key(command, options)}.so"
+    key = _key(command, options)
     try:
-        if not library.exists():
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=folder) as private:
-                draft = Path(private) / library.name
-                log.info("Building %s with %s", library, shlex.join([*command, *options]))
-                _run([*command, *options, "-shared", "-fPIC", str(SOURCES / "library.cpp"), "-o", str(draft)])
-                draft.replace(library)
+        for library in folder.glob(f"{key}-*.so"):
+            if library.name == _name(key, library):
+                return library
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder) as private:
+            draft = Path(private) / "library.so"
+            log.info("Building %s in %s with %s", key, folder, shlex.join([*command, *options]))
+            _run([*command, *options, "-shared", "-fPIC", str(SOURCES / "library.cpp"), "-o", str(draft)])
+            return draft.replace(folder / _name(key, draft))
     except OSError as error:
         raise MHCError(
             f"The CPU kernels cannot be built in {folder}: {error}. Set MHC_CACHE_DIR to a writable folder, {FALLBACK}."
         ) from error
-    return library

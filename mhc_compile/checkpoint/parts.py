@@ -1,0 +1,176 @@
+"""A checkpoint's mHC entries, sorted by the module that they belong to and checked. Nothing here changes a model."""
+
+import inspect
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from mhc_compile.compat import modules
+from mhc_compile.errors import MHCError
+from mhc_compile.model import encoding, mixers
+from mhc_compile.model.plan import FORMAT_KEY, OUTSIDE, PLAN_KEY, Plan, plan_of
+
+
+@dataclass
+class Part:
+    path: str
+    plan: Plan | None = None
+    values: dict[str, Tensor] = field(default_factory=dict)  # by the parameter's name
+    members: list[str] = field(default_factory=list)  # of a root: the paths below it that had mixers
+
+
+Parts = dict[nn.Module, Part]
+
+
+def is_entry(key: object) -> bool:
+    return isinstance(key, str) and "mhc" in key and mixers.is_key(key)
+
+
+def is_plan_entry(key: str) -> bool:
+    return key.rpartition(".")[2] in (PLAN_KEY, FORMAT_KEY)
+
+
+def entries(state: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in state.items() if is_entry(key)}
+
+
+def without_entries(state: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in state.items() if not is_entry(key)}
+
+
+def join(path: str, name: str) -> str:
+    return f"{path}.{name}".strip(".")
+
+
+def owner_path(key: str) -> str:
+    return modules.plain_path(key.rpartition(".")[0])
+
+
+def by_path(model: nn.Module) -> dict[str, nn.Module]:
+    """A wrapper and the module inside it share a plain path, and the inner one comes later."""
+    return {modules.plain_path(path): item for path, item in model.named_modules(remove_duplicate=False)}
+
+
+def plans(model: nn.Module) -> dict[nn.Module, Plan]:
+    return {module: plan for module in model.modules() if (plan := plan_of(module)) is not None}
+
+
+def planned(parts: Parts) -> dict[nn.Module, Plan]:
+    return {module: part.plan for module, part in parts.items() if part.plan is not None}
+
+
+def has_mixers(model: nn.Module) -> bool:
+    return any(plan.slots for plan in plans(model).values())
+
+
+def some(keys: Iterable[str]) -> str:
+    names = sorted(keys)
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+def refuse(cause: str) -> NoReturn:
+    raise MHCError(f"The checkpoint is of another architecture: {cause}. Build the model that it was saved from.")
+
+
+def within(model: nn.Module, state: Mapping[str, Any]) -> dict[str, Any]:
+    """The entries of the modules that the model has, for loaders that may take a part of a checkpoint."""
+    paths = by_path(model)
+    return {key: value for key, value in entries(state).items() if owner_path(key) in paths}
+
+
+def gather(model: nn.Module, state: Mapping[str, Any]) -> Parts:
+    """A shared module's entries may lie under any of its paths."""
+    paths, groups = by_path(model), dict[str, dict[str, Any]]()
+    for key, value in entries(state).items():
+        groups.setdefault(owner_path(key), {})[key.rpartition(".")[2]] = value
+    parts: Parts = {}
+    for path, group in groups.items():
+        if path not in paths:
+            refuse(f"it has mHC sites in {path}, and the model has no such module")
+        part = parts.setdefault(paths[path], Part(path))
+        if PLAN_KEY in group or FORMAT_KEY in group:
+            plan, part.members = encoding.decode(group.pop(FORMAT_KEY, None), group.pop(PLAN_KEY, None), path)
+            if part.plan not in (None, plan):
+                refuse(f"its {path} and {part.path} have different mHC sites, and are one module in the model")
+            _require_code(paths[path], path, plan)
+            part.plan = plan
+        part.values.update(group)
+    return parts
+
+
+def _require_code(module: nn.Module, path: str, plan: Plan) -> None:
+    branches = {slot.branch for slot in plan.slots if slot.branch and slot.branch != OUTSIDE}
+    absent = [branch for branch in branches if not isinstance(modules.child(module, branch), nn.Module)]
+    absent += [name for name in plan.methods if not inspect.isfunction(getattr(type(module), name, None))]
+    if absent:
+        refuse(f"its mHC sites need {some(join(path, name) for name in absent)}, which the model lacks")
+
+
+def require_whole(model: nn.Module, parts: Parts) -> None:
+    """Raise unless each plan comes with its mixers, each mixer with its plan, and no module has lost both."""
+    expected = {
+        join(part.path, f"{name}_{kind}"): shape
+        for part in parts.values()
+        if part.plan is not None
+        for name, _, width in part.plan.mixers
+        for kind, shape in zip(mixers.PARTS, mixers.shapes(part.plan.architecture.rule, width), strict=True)
+    }
+    given = {join(part.path, name): value for part in parts.values() for name, value in part.values.items()}
+    shards = "If it is one shard of several, give their folder to mhc_compile.load."
+    if stray := given.keys() - expected.keys():
+        raise MHCError(
+            f"The checkpoint has the mixers {some(stray)} but not their plan ({PLAN_KEY} and {FORMAT_KEY}). Save "
+            f"the whole state_dict(), or mhc_compile.prepare the model before loading. {shards}"
+        )
+    if missing := (expected.keys() - given.keys()) or [f"of {path}" for path in _lost(model, parts)]:
+        raise MHCError(f"The checkpoint is incomplete: it lacks the mixers {some(missing)}. {shards}")
+    for key, value in given.items():
+        if not (isinstance(value, Tensor) and value.is_floating_point() and has_data(value)):
+            raise MHCError(f"The checkpoint's {key} is not a dense tensor of floats with data. Use another copy.")
+        if tuple(value.shape) != expected[key]:
+            refuse(f"{key} has shape {tuple(value.shape)}, not {expected[key]}")
+
+
+def has_data(value: Tensor) -> bool:
+    return not value.is_meta and value.layout == torch.strided
+
+
+def _lost(model: nn.Module, parts: Parts) -> list[str]:
+    """The model's modules that had mixers when the checkpoint was saved, and have no entries in it."""
+    paths, stored = by_path(model), planned(parts)
+    absent = {path: module for path, module in paths.items() if module not in stored}
+    listed = [join(part.path, member) for part in parts.values() for member in part.members]
+    if lost := [path for path in listed if path in absent]:
+        return lost
+    # Format 1 lists no members, but a gap in a chain shows that a block like the others is missing.
+    places = {(slot.chain, slot.position) for plan in stored.values() for slot in plan.slots}
+    if listed or all(position == 0 or (chain, position - 1) in places for chain, position in places):
+        return []
+    blocks = {type(module) for module, plan in stored.items() if plan.holds_adds}
+    return [path for path, module in absent.items() if type(module) in blocks]
+
+
+def require_same_architecture(parts: Parts, existing: Iterable[Plan]) -> None:
+    """The options are the user's choice, so a checkpoint does not overrule them."""
+    ours = [plan.architecture for plan in existing]
+    for architecture in {plan.architecture for plan in planned(parts).values()} if ours else ():
+        if architecture not in ours:
+            theirs, own = asdict(architecture), asdict(ours[0])
+            name = next(name for name in own if own[name] != theirs[name])
+            raise MHCError(
+                f"The checkpoint is of another architecture: it has {name}={theirs[name]!r} where the model has "
+                f"{name}={own[name]!r}. To take the checkpoint's, load it into a model without mixers "
+                "(mhc_compile.remove makes one)."
+            )
+
+
+def attached(model: nn.Module) -> Parts:
+    """The model's own plans and mixers."""
+    return {
+        module: Part(path, plan, {name: getattr(module, name) for name in mixers.own_names(module)})
+        for path, module in reversed(by_path(model).items())
+        if (plan := plan_of(module)) is not None
+    }

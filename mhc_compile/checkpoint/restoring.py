@@ -1,0 +1,153 @@
+"""Giving a model the plans and mixers of a checkpoint, in place of those that it has."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mhc_compile import wrappers
+from mhc_compile.checkpoint import parts
+from mhc_compile.checkpoint.parts import Parts
+from mhc_compile.compat.distributed import is_dtensor
+from mhc_compile.errors import MHCError
+from mhc_compile.model import attach, mixers, optimizers
+from mhc_compile.model.plan import COVERED, Plan, plan_of
+
+
+def checked(model: nn.Module, state: Mapping[str, Any]) -> Parts:
+    """The entries of a whole checkpoint, once it is certain that ``install`` can take them."""
+    found, existing = parts.gather(model, state), parts.plans(model)
+    if found and not parts.planned(found):  # the mixers of a model with the same plan
+        for module, own in parts.attached(model).items():
+            found.setdefault(module, parts.Part(own.path)).plan = own.plan
+    check(model, found, existing)
+    return found
+
+
+def check(model: nn.Module, found: Parts, replaced: Mapping[nn.Module, Plan]) -> None:
+    parts.require_same_architecture(found, replaced.values())
+    parts.require_whole(model, found)
+    for module, plan in replaced.items() if found else ():
+        stored = found[module].plan if module in found else None
+        if _layout(stored) != _layout(plan) and any(map(is_dtensor, module.parameters(recurse=False))):
+            raise MHCError(
+                "The checkpoint has other mHC sites than the model, whose mixers are sharded and cannot change. "
+                "Call mhc_compile.load on the model before you shard it."
+            )
+
+
+def restore(model: nn.Module, found: Parts) -> None:
+    """Take a whole checkpoint's parts. A plain checkpoint has none, and fresh mixers give its function."""
+    if any(plan.slots for plan in parts.planned(found).values()):
+        install(model, found, parts.plans(model))
+    else:
+        reset(model)
+
+
+def reset(model: nn.Module) -> None:
+    for module in parts.plans(model):
+        for name, value in mixers.fresh_state(module, "cpu").items():
+            _fill(module, name, value, _like(module, model))
+
+
+def install(model: nn.Module, found: Parts, replaced: Collection[nn.Module]) -> None:
+    """Attach checked parts. A module of ``replaced`` that has no part loses its plan."""
+    old, stored = parts.plans(model), parts.planned(found)
+    before = _parameters(model)
+    rooted = any(plan.root for plan in stored.values())
+    active = all(plan.active for plan in old.values())
+    for module in replaced:
+        if module not in stored and old[module].root and not rooted:
+            _set_plan(module, replace(old[module], slots=(), methods=()), "cpu")
+        elif module not in stored:
+            attach.clear(module)
+    for module, plan in stored.items():
+        if (own := old.get(module)) is not None:
+            plan = replace(plan, root=plan.root or (own.root and not rooted), tuning=own.tuning, sealed=own.sealed)
+        like = _like(module, model)
+        _set_plan(module, replace(plan, active=active), like.device)
+        for name, value in found[module].values.items():
+            parameter = getattr(module, name)
+            if parameter not in before and value.dtype == like.dtype:  # mixers that were cast with their model
+                parameter.data = parameter.data.to(like.dtype)
+            _fill(module, name, value, like)
+    if not old and not rooted and any(plan.holds_adds for plan in stored.values()):
+        make_root(model)
+    if parts.plans(model) != old:
+        wrappers.wrap(model)
+        for top in [module for module, plan in stored.items() if plan.root] or [model]:
+            cover(top)
+    after = _parameters(model)
+    if after.keys() != before.keys():
+        live = optimizers.live()
+        optimizers.leave(before.keys() - after.keys(), live)
+        optimizers.join(model, [(module, item) for item, module in after.items() if item not in before], live)
+
+
+def make_root(model: nn.Module) -> None:
+    plan = plan_of(model) or Plan(next(iter(parts.plans(model).values())).architecture)
+    if not plan.root:
+        attach.set_plan(model, replace(plan, root=True), "cpu")
+
+
+def cover(model: nn.Module) -> None:
+    """A loaded plan is final, whatever this release's detector finds. Only a block like the planned ones that has
+    no plan itself can never have run, as under LayerDrop, and may still get one."""
+    blocks = {type(module) for module, plan in parts.plans(model).items() if plan.holds_adds}
+    unseen = {
+        item
+        for module in model.modules()
+        if type(module) in blocks and not plan_of(module)
+        for item in module.modules()
+    }
+    for module in model.modules():
+        if module not in unseen or plan_of(module):
+            vars(module)[COVERED] = True
+
+
+def _parameters(model: nn.Module) -> dict[nn.Parameter, nn.Module]:
+    return {getattr(module, name): module for module in model.modules() for name in mixers.own_names(module)}
+
+
+def _layout(plan: Plan | None) -> list[tuple[str, tuple[tuple[int, ...], ...]]]:
+    return [(name, mixers.shapes(plan.architecture.rule, width)) for name, _, width in plan.mixers] if plan else []
+
+
+def _like(module: nn.Module, model: nn.Module) -> Tensor:
+    """A tensor where the module's mixers belong."""
+    real = (item for owner in (module, model) for item in owner.parameters() if not item.is_meta)
+    return next(real, torch.empty(0, device="cpu"))
+
+
+def _set_plan(module: nn.Module, plan: Plan, device: torch.device | str) -> None:
+    """Parameters that fit the new plan stay the same objects, which optimizers and DDP hold."""
+    own = plan_of(module)
+    if own == plan:
+        return
+    if own is None or _layout(own) == _layout(plan):
+        attach.set_plan(module, plan, device)
+        return
+    kept = {name: getattr(module, name) for name in mixers.own_names(module)}
+    attach.clear(module)
+    attach.set_plan(module, plan, device)
+    for name in mixers.own_names(module):
+        if name in kept and kept[name].shape == getattr(module, name).shape:
+            module.register_parameter(name, kept[name])
+
+
+@torch.no_grad()
+def _fill(module: nn.Module, name: str, value: Any, like: Tensor) -> None:
+    parameter = getattr(module, name)
+    if is_dtensor(parameter) and not is_dtensor(value):
+        from torch.distributed.tensor import distribute_tensor
+
+        value = distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None)
+    elif is_dtensor(value) and not is_dtensor(parameter):
+        value = value.full_tensor()
+    if parameter.is_meta:
+        value = value.to(like.device, parameter.dtype, copy=True)
+        module.register_parameter(name, nn.Parameter(value, parameter.requires_grad))
+    else:
+        parameter.copy_(value)

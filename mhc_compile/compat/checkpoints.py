@@ -1,0 +1,29 @@
+"""What torch.distributed.checkpoint keeps private. Nothing here imports it."""
+
+import torch
+
+LOAD = "_load_state_dict"  # in state_dict_loader: beneath load, once each Stateful has given its state dict
+SET_MODEL = "_load_model_state_dict"  # in state_dict: beneath set_model_state_dict and set_state_dict
+
+_IN_METADATA = {
+    "torch.distributed.checkpoint.metadata": (
+        "BytesStorageMetadata",
+        "ChunkStorageMetadata",
+        "Metadata",
+        "MetadataIndex",
+        "StorageMeta",
+        "TensorProperties",
+        "TensorStorageMetadata",
+        "_MEM_FORMAT_ENCODING",
+    ),
+    "torch.distributed.checkpoint.filesystem": ("_StorageInfo",),
+    "torch.serialization": ("_get_layout",),
+    "torch": ("Size",),
+    "pathlib": ("PosixPath", "WindowsPath"),
+    "pathlib._local": ("PosixPath", "WindowsPath"),
+}
+
+
+def may_be_in_metadata(module: str, name: str) -> bool:
+    """Whether torch pickles this global into a checkpoint's ``.metadata``."""
+    return name in _IN_METADATA.get(module, ()) or (module == "torch" and type(vars(torch).get(name)) is torch.dtype)

@@ -1,0 +1,104 @@
+"""``load_state_dict``, which has no hook on a plain model, and ``torch.distributed.checkpoint``."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mhc_compile.checkpoint import parts, restoring, state_dicts
+from mhc_compile.compat import checkpoints, modules
+from mhc_compile.errors import MHCError
+from mhc_compile.integrations.patching import Original, bind, patch
+from mhc_compile.model import encoding, mixers
+from mhc_compile.model.plan import FORMAT_KEY, PLAN_KEY, plan_of
+
+_FIX = "Call mhc_compile.load(model, folder) first, before you shard or wrap the model."
+
+
+def adapt_modules(module: Any) -> None:
+    patch(module.Module, "load_state_dict", _load_state_dict)
+
+
+def adapt_checkpoints(package: Any) -> None:
+    patch(package.DefaultLoadPlanner, "create_local_plan", _create_local_plan)
+    patch(package.state_dict_loader, checkpoints.LOAD, _load_in_place)
+
+
+def adapt_state_dicts(module: Any) -> None:
+    patch(module, checkpoints.SET_MODEL, _set_model_state)
+
+
+def _load_state_dict(original: Original, model: nn.Module, /, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+    if not isinstance(state_dict, Mapping) or not (any(map(parts.is_entry, state_dict)) or parts.has_mixers(model)):
+        return original(model, state_dict, *args, **kwargs)
+    strict = bind(original, model, state_dict, *args, **kwargs).arguments["strict"]
+    return state_dicts.load(model, state_dict, strict, lambda state: original(model, state, *args, **kwargs))
+
+
+def _create_local_plan(original: Original, planner: Any) -> Any:
+    """The planner reads only the keys that it is asked for, into tensors of the size that they have."""
+    stored, wanted = planner.metadata.state_dict_metadata, planner.state_dict
+    for key in parts.entries(stored):
+        if parts.is_plan_entry(key):
+            if key in wanted and wanted[key].shape != stored[key].size:
+                wanted[key].resize_(stored[key].size)
+        elif key not in wanted and _has_weights(wanted, key.rpartition("mhc")[0]):
+            raise MHCError(f"The checkpoint has mHC mixers that the model lacks, such as {key}. {_FIX}")
+    return original(planner)
+
+
+def _has_weights(wanted: Mapping[str, Any], prefix: str) -> bool:
+    return any(other.startswith(prefix) and not parts.is_entry(other) for other in wanted)
+
+
+def _flatten(state: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in state.items():
+        if isinstance(value, Mapping):
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _load_in_place(original: Original, state_dict: Any, storage_reader: Any, *args: Any, **kwargs: Any) -> Any:
+    """The weights arrive in the model's own tensors, with or without a ``load_state_dict`` after. So must the plans."""
+    owners = {
+        key.removesuffix(PLAN_KEY): encoding.sources[value]()
+        for key, value in _flatten(state_dict)
+        if key.endswith(PLAN_KEY) and isinstance(value, Tensor) and value in encoding.sources
+    }
+    entries = {prefix + name: torch.empty(0, device="cpu") for prefix in owners for name in (PLAN_KEY, FORMAT_KEY)}
+    if entries:
+        planner = torch.distributed.checkpoint.DefaultLoadPlanner(allow_partial_load=True)
+        original(entries, storage_reader, no_dist=True, planner=planner)
+    changes: parts.Parts = {}
+    for prefix, module in owners.items():
+        if module is not None and (own := plan_of(module)) is not None and entries[prefix + PLAN_KEY].numel():
+            plan, _ = encoding.decode(entries[prefix + FORMAT_KEY], entries[prefix + PLAN_KEY], prefix[:-1])
+            part = {module: parts.Part(prefix[:-1], plan)}
+            parts.require_same_architecture(part, [own])
+            if [name for name, _, _ in plan.mixers] != [name for name, _, _ in own.mixers]:
+                raise MHCError(f"The checkpoint has other mHC sites in '{prefix[:-1]}' than the model has. {_FIX}")
+            changes.update(part)
+    result = original(state_dict, storage_reader, *args, **kwargs)
+    inner = {item for module in changes for item in module.modules() if item is not module}
+    for top in changes.keys() - inner:
+        restoring.install(top, {item: changes[item] for item in top.modules() if item in changes}, ())
+    return result
+
+
+def _set_model_state(
+    original: Original, model: nn.Module, state_dict: Any, info: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Rank 0 broadcasts only what the model has as parameters, which leaves out plans and new mixers."""
+    if info.handle_model and info.broadcast_from_rank0:
+        own = {name.removeprefix("module.") for name, _ in mixers.named_parameters(model)}
+        extra = {key: value for key, value in parts.entries(state_dict).items() if modules.plain_path(key) not in own}
+        state_dict.update(from_rank_0({key: value.cpu() for key, value in extra.items()}))
+    return original(model, state_dict, info, *args, **kwargs)
+
+
+def from_rank_0(entries: dict[str, Any]) -> dict[str, Any]:
+    sent = [entries]
+    torch.distributed.broadcast_object_list(sent, src=0)
+    return sent[0]

@@ -1,0 +1,114 @@
+"""A plan's stored form: two state-dict entries.
+
+Format 2 stores bits as floats, and reads each against the largest. So averaging or casting every entry of a state dict
+leaves the plan as it was.
+"""
+
+import json
+import zlib
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from mhc_compile.errors import MHCError
+from mhc_compile.model.plan import FORMAT_KEY, PLAN_KEY, Plan, Slot
+from mhc_compile.options import Architecture
+
+FORMAT = 2
+MAX_BYTES = 2**22
+MAX_NUMBER = 2**20
+MAX_AXES = 64
+_RANGES = {
+    **dict.fromkeys(("chain", "position", "turn", "waits"), range(MAX_NUMBER + 1)),
+    "width": range(1, MAX_NUMBER + 1),
+    "axis": range(-MAX_AXES, 0),
+}
+
+# For each plan entry of a live state dict, a weak reference to its module: some loaders write into entries in place.
+sources = WeakIdKeyDictionary()
+
+
+def encode(plan: Plan, members: Sequence[str] = ()) -> dict[str, Tensor]:
+    """``members`` are the paths of a root's modules that have mixers, so that a loader can tell that one is missing."""
+    stored = {
+        "architecture": asdict(plan.architecture),
+        "slots": [asdict(slot) for slot in plan.slots],
+        "methods": plan.methods,
+        "root": plan.root,
+        "members": list(dict.fromkeys(members)),
+    }
+    text = json.dumps(stored, separators=(",", ":")).encode()
+    bits = np.unpackbits(np.frombuffer(text + _checksum(text), np.uint8)).reshape(-1, 8)
+    return {
+        FORMAT_KEY: torch.tensor([FORMAT], dtype=torch.float32, device="cpu"),
+        PLAN_KEY: torch.tensor(bits, dtype=torch.float32, device="cpu"),
+    }
+
+
+def decode(version: Any, data: Any, where: str) -> tuple[Plan, list[str]]:
+    """The plan and members of either format. ``where`` is the module's path, for messages."""
+    try:
+        found, text = _unpack(version, data)
+        if found <= FORMAT:
+            return _parse(json.loads(text), found)
+    except (ArithmeticError, KeyError, TypeError, ValueError, RuntimeError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
+        raise MHCError(
+            f"The checkpoint's mHC plan for '{where}' is damaged: {cause}. Use another copy of the checkpoint."
+        ) from error
+    raise MHCError(f"The checkpoint has mHC format {found}, newer than this release's {FORMAT}. Upgrade mhc-compile.")
+
+
+def _checksum(text: bytes) -> bytes:
+    return zlib.crc32(text).to_bytes(4, "big")
+
+
+def _require(valid: bool, fault: str) -> None:
+    if not valid:
+        raise ValueError(fault)
+
+
+def _unpack(version: Any, data: Any) -> tuple[int, bytes]:
+    _require(isinstance(version, Tensor) and isinstance(data, Tensor), f"it needs both {PLAN_KEY} and {FORMAT_KEY}")
+    _require(0 < data.numel() <= MAX_BYTES * (8 if data.ndim == 2 else 1), f"it is empty or over {MAX_BYTES} bytes")
+    values = data.detach().cpu().float().numpy()
+    one = float(values.max()) if values.ndim == 2 else 1.0
+    found = round(version.item() / one)
+    if found > FORMAT:
+        return found, b""
+    _require(found == values.ndim > 0, f"its entries are not those of format {found}")
+    if found == 1:
+        return found, bytes(round(value) for value in values.tolist())
+    packed = np.packbits(values > one / 2).tobytes()
+    _require(_checksum(packed[:-4]) == packed[-4:], "its checksum is wrong, as in an average of different plans")
+    return found, packed[:-4]
+
+
+def _parse(stored: Any, version: int) -> tuple[Plan, list[str]]:
+    slots = tuple(_slot({**slot, "early": True, "waits": None} if version == 1 else slot) for slot in stored["slots"])
+    _require(len({(slot.chain, slot.position) for slot in slots}) == len(slots), "two sites have one place in a chain")
+    _require(type(stored["root"]) is bool, "root is neither true nor false")
+    architecture = Architecture(**{name: stored["architecture"][name] for name in asdict(Architecture())})
+    _require(architecture.streams > 1, "it has one stream")
+    plan = Plan(architecture, slots, tuple(_texts(stored["methods"])), stored["root"])
+    return plan, _texts(stored["members"]) if version > 1 else []
+
+
+def _slot(stored: Any) -> Slot:
+    for name, allowed in _RANGES.items():
+        value = stored[name]
+        valid = (type(value) is int and value in allowed) or (name == "waits" and value is None)
+        _require(valid, f"{name} is {value!r:.40}, not a whole number from {allowed[0]} to {allowed[-1]}")
+    _require(type(stored["early"]) is bool, "early is neither true nor false")
+    _require(isinstance(stored["branch"], str | None), "a branch is not a name")
+    return Slot(**{**stored, "trunk": None if stored["trunk"] is None else tuple(_texts(stored["trunk"]))})
+
+
+def _texts(value: Any) -> list[str]:
+    _require(type(value) is list and all(type(item) is str for item in value), f"{value!r:.40} is not a list of names")
+    return value
