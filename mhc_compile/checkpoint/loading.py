@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from mhc_compile.checkpoint import files, parts, restoring, saving, sharded
+from mhc_compile.checkpoint import files, parts, restoring, saving, sharded, state_dicts
 from mhc_compile.compat import modules
 from mhc_compile.errors import MHCError
 
@@ -41,7 +41,8 @@ def load(model: Model, checkpoint: Mapping[str, Any] | str | os.PathLike[str]) -
         _check_base(saving.describe_base(inner, parts.planned(found)), metadata[saving.BASE_KEY])
     if weights := {key: state[plain] for key in own if (plain := modules.plain_path(key)) in state}:
         try:
-            inner.load_state_dict(weights, strict=False)
+            with state_dicts.undone_on_failure(inner, own, weights, strict=False):
+                inner.load_state_dict(weights, strict=False)
         except RuntimeError as error:
             raise MHCError(f"The checkpoint's weights do not fit the model. {error}") from error
     restoring.restore(inner, found)

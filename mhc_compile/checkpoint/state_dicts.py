@@ -6,14 +6,15 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from mhc_compile.checkpoint import parts, restoring, saving, undo
 from mhc_compile.checkpoint.parts import Parts
 from mhc_compile.compat import modules
 from mhc_compile.compat.distributed import is_dtensor
 from mhc_compile.errors import MHCError
-from mhc_compile.model import mixers, parking
-from mhc_compile.model.plan import Plan, plan_of
+from mhc_compile.model import encoding, mixers, parking
+from mhc_compile.model.plan import FORMAT_KEY, PLAN_KEY, Plan, plan_of
 
 
 def load(model: nn.Module, state: Mapping[str, Any], strict: bool, copy_in: Callable[[Mapping[str, Any]], Any]) -> Any:
@@ -28,7 +29,7 @@ def load(model: nn.Module, state: Mapping[str, Any], strict: bool, copy_in: Call
     prefix = "" if inner is modules.unwrap(model) else "module."
     plain = {key: modules.plain_path(key).removeprefix(prefix) for key in (*own, *parts.entries(state))}
     entries = parts.within(inner, {plain[key]: value for key, value in parts.entries(state).items()})
-    found = parts.gather(inner, entries)
+    found = parts.gather(inner, _paired(entries))
     if parts.planned(found):
         _require_same_parked(own, state)
     paths, given = parts.by_path(inner), {id(own[key]) for key in own.keys() & weights.keys()}
@@ -51,13 +52,23 @@ def load(model: nn.Module, state: Mapping[str, Any], strict: bool, copy_in: Call
     passed.update({key: own[key] for key, module in owners.items() if module in later})  # so that none is missing
     vars(passed).update(getattr(state, "__dict__", {}))  # the modules' versions
 
-    tensors = [value for value in own.values() if isinstance(value, Tensor) and not nn.parameter.is_lazy(value)]
-    with undo.on_failure(model, tensors) if _may_fail(own, passed, strict) else contextlib.nullcontext():
+    with undone_on_failure(model, own, passed, strict):
         result = copy_in(passed)
     if replaced is not None:
         restoring.install(inner, found, replaced)
     for root in plain_roots:
         restoring.reset(root)
+    return result
+
+
+def _paired(entries: Mapping[str, Any]) -> dict[str, Any]:
+    """A shard may end between a plan's two entries."""
+    result: dict[str, Any] = {}
+    for key, value in entries.items():
+        if key.endswith(PLAN_KEY) and isinstance(value, Tensor):
+            result.setdefault(key.removesuffix(PLAN_KEY) + FORMAT_KEY, encoding.format_of(value))
+        if not key.endswith(FORMAT_KEY) or key.removesuffix(FORMAT_KEY) + PLAN_KEY in entries:
+            result[key] = value
     return result
 
 
@@ -73,16 +84,20 @@ def _replaced(model: nn.Module, found: Parts, is_given: Callable[[nn.Module], bo
     return {module: plan for module, plan in existing.items() if module in below or module in found or module in lost}
 
 
-def _may_fail(own: Mapping[str, Any], state: Mapping[str, Any], strict: bool) -> bool:
-    """Only then are the weights worth a copy. Hooks may still rename or resize, so torch decides."""
-    pairs = [(own[key], state[key]) for key in own.keys() & state.keys() if isinstance(own[key], Tensor)]
-    return (strict and own.keys() != state.keys()) or not all(_fits(*pair) for pair in pairs)
+def undone_on_failure(
+    model: nn.Module, own: Mapping[str, Any], state: Mapping[str, Any], strict: bool
+) -> contextlib.AbstractContextManager[None]:
+    """The weights are worth a copy only if the load looks like failing. Hooks may still mend it, so torch decides."""
+    tensors = {key: value for key, value in own.items() if isinstance(value, Tensor) and not is_lazy(value)}
+    fits = all(_fits(tensors[key], state[key]) for key in tensors.keys() & state.keys())
+    if fits and (not strict or own.keys() == state.keys()):
+        return contextlib.nullcontext()
+    return undo.on_failure(model, tensors.values())
 
 
 def _fits(own: Tensor, value: Any) -> bool:
-    if nn.parameter.is_lazy(own) or not isinstance(value, Tensor):
-        return nn.parameter.is_lazy(own)
-    return value.shape == own.shape and parts.has_data(value) and is_dtensor(value) == is_dtensor(own)
+    alike = isinstance(value, Tensor) and is_dtensor(value) == is_dtensor(own)
+    return alike and value.shape == own.shape and parts.has_data(value)
 
 
 def _require_same_parked(own: Mapping[str, Any], state: Mapping[str, Any]) -> None:

@@ -64,6 +64,11 @@ def decode(version: Any, data: Any, where: str) -> tuple[Plan, list[str]]:
     raise MHCError(f"The checkpoint has mHC format {found}, newer than this release's {FORMAT}. Upgrade mhc-compile.")
 
 
+def format_of(data: Tensor) -> Tensor:
+    """The format entry that goes with a plan entry."""
+    return FORMAT * data.float().max() if data.ndim == 2 and data.numel() else torch.tensor(1, device="cpu")
+
+
 def _checksum(text: bytes) -> bytes:
     return zlib.crc32(text).to_bytes(4, "big")
 

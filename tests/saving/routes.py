@@ -87,7 +87,7 @@ def dispatched(folder, device_map):
 def fit(model, folder, steps, resume=None):
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     trainer = lightning.Trainer(accelerator="cpu", max_epochs=steps, enable_checkpointing=False, **quiet)
-    trainer.fit(model, [X], ckpt_path=resume)
+    trainer.fit(model, torch.utils.data.DataLoader(X, 2), ckpt_path=resume)
     trainer.save_checkpoint(folder / f"{steps}.ckpt")
     return model
 

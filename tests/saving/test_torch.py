@@ -66,7 +66,7 @@ def test_a_model_with_more_sites_takes_the_checkpoints(trained):
 def test_shards_in_any_order_fill_a_prepared_model(trained):
     net = randomise(copy.deepcopy(trained), seed=9)
     for key, value in reversed(trained.state_dict().items()):
-        net.load_state_dict({key: value} if "mhc_" not in key[-10:] else {}, strict=False)
+        net.load_state_dict({key: value}, strict=False)
     assert_equal(net, trained)
 
 
