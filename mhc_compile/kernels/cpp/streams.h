@@ -93,10 +93,8 @@ struct TokenWrite {
   Writes writes() const { return {gates + N, gates, &branch, 1, shares, &shift, shift != nullptr, factor}; }
 };
 
-// Hands each vector of X', rounded to the streams' dtype, to sink(i, column, step, value). Without MATRIX,
-// res is the identity. A column is read in full before it is handed on, so the sink may overwrite X.
-template <bool MATRIX, class T, class Sink>
-INLINE void write(const T* streams, int64_t stride, Writes writes, int64_t width, bool uncached, Sink sink) {
+template <bool MATRIX, bool BLENDS, class T, class Sink>
+INLINE void write_columns(const T* streams, int64_t stride, Writes writes, int64_t width, bool uncached, Sink sink) {
   along<STEP>(width, uncached, [&](int64_t column, auto step) INLINE_LAMBDA {
     constexpr int U = decltype(step)::VECTORS;
     Vec out[N][U] = {};
@@ -114,7 +112,7 @@ INLINE void write(const T* streams, int64_t stride, Writes writes, int64_t width
         UNROLL for (int u = 0; u < U; u++) out[i][u] = step.get(streams + i * stride + column + u * LANES);
       }
     }
-    if (writes.blends) {
+    if constexpr (BLENDS) {
       // Adding zero leaves the compiler one way to fuse the products, so that a replay rounds as the forward did.
       UNROLL for (int i = 0; i < N; i++) {
         UNROLL for (int u = 0; u < U; u++) out[i][u] = Vec{} + writes.factor * out[i][u];
@@ -126,6 +124,15 @@ INLINE void write(const T* streams, int64_t stride, Writes writes, int64_t width
       UNROLL for (int u = 0; u < U; u++) sink(i, column + u * LANES, step, rounded(out[i][u], Stream{}));
     }
   });
+}
+
+// Hands each vector of X', rounded to the streams' dtype, to sink(i, column, step, value). Without MATRIX,
+// res is the identity. A column is read in full before it is handed on, so the sink may overwrite X.
+template <bool MATRIX, class T, class Sink>
+INLINE void write(const T* streams, int64_t stride, Writes writes, int64_t width, bool uncached, Sink sink) {
+  // Two loops, so that a blend takes no registers from a write that has none.
+  if (writes.blends) write_columns<MATRIX, true>(streams, stride, writes, width, uncached, sink);
+  else write_columns<MATRIX, false>(streams, stride, writes, width, uncached, sink);
 }
 
 // sums[a·sums_stride + b] += Σ left[a]·right[b], lane by lane, over A padded rows and B rows of `width` values.
