@@ -10,6 +10,7 @@ from mhc_compile.checkpoint.saving import save
 from mhc_compile.distributed.initialization import initialize
 from mhc_compile.distributed.stages import Stage
 from mhc_compile.errors import MHCError, MHCWarning
+from mhc_compile.experiments import disabled, streams_of
 from mhc_compile.model.groups import param_groups
 from mhc_compile.model.mixers import named_parameters
 from mhc_compile.preparation import prepare
@@ -32,6 +33,7 @@ __all__ = [
     "benchmark",
     "compare",
     "diagnose",
+    "disabled",
     "explain",
     "initialize",
     "load",
@@ -40,6 +42,7 @@ __all__ = [
     "prepare",
     "remove",
     "save",
+    "streams_of",
 ]
 
 # These draw tables and pages, which a training run need not import.

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -18,6 +19,8 @@ def fresh_compiler(request, monkeypatch):
     from mhc_compile.compat import inductor
 
     torch.compiler.reset()
+    gc.collect()
+    gc.freeze()  # attaching looks through the heap for optimizers, and the libraries make it large
     torch.manual_seed(0)
     if request.node.get_closest_marker("inductor") is None:
         monkeypatch.setattr(inductor, "compile_graph", lambda module, *rest: module.forward)

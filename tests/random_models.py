@@ -6,6 +6,7 @@ python -m tests.random_models FIRST COUNT checks that many seeds.
 import collections
 import contextlib
 import copy
+import gc
 import random
 import sys
 from unittest import mock
@@ -123,7 +124,7 @@ TRUNK = {
     "norm": lambda model, h, start: model.norm(h),
     "relu": lambda model, h, start: h.relu(),
     "dropout": lambda model, h, start: F.dropout(h, 0.25, model.training),
-    "transpose": lambda model, h, start: h.transpose(0, 1).contiguous().transpose(0, 1),
+    "transpose": lambda model, h, start: h.transpose(0, 1).contiguous().transpose(0, 1).contiguous(),
     "blend": lambda model, h, start: model.gain[0] * h + 0.3 * start,
     "channel_blend": lambda model, h, start: model.gain * h + start,
     "mask": lambda model, h, start: h.masked_fill(TOKENS[:, None], 0.5),
@@ -138,7 +139,12 @@ class Block(nn.Module):
     def __init__(self, draw):
         super().__init__()
         self.form, self.skips = draw.choice(list(FORMS)), False
-        self.f, self.g, self.norm, self.shift = Branch(draw), Branch(draw), nn.LayerNorm(C), nn.Parameter(torch.randn(C))
+        self.f, self.g, self.norm, self.shift = (
+            Branch(draw),
+            Branch(draw),
+            nn.LayerNorm(C),
+            nn.Parameter(torch.randn(C)),
+        )
 
     def forward(self, x):
         return x if self.skips else FORMS[self.form][0](self, x)
@@ -197,6 +203,8 @@ def by_hand(model, x):
             mask = F.dropout(torch.ones_like(h), 0.25, model.training)
             h = chain.apply(mask.mul) if chain else h * mask
         elif op:
+            if op == "detach" and chain:
+                chain.post, chain.matrix = chain.post.detach(), chain.matrix.detach()
             h = chain.apply(lambda stream: TRUNK[op](model, stream, start)) if chain else TRUNK[op](model, h, start)  # noqa: B023
     return model.head(h) + start.roll(1, 0)
 
@@ -260,7 +268,9 @@ def check(seed):
 
     randomise(model)
     prepared.load_state_dict(model.state_dict())
-    alone = [place for place, (index, *_) in enumerate(model.steps) if [step[0] for step in model.steps].count(index) == 1]
+    alone = [
+        place for place, (index, *_) in enumerate(model.steps) if [step[0] for step in model.steps].count(index) == 1
+    ]
     if alone and draw.random() < 0.3:
         place, itself = draw.choice(alone), draw.random() < 0.5
         for each in (model, prepared):
@@ -287,11 +297,14 @@ if __name__ == "__main__":
     verdicts = collections.Counter()
     for seed in range(first, first + count):
         try:
+            gc.freeze()  # attaching looks through the heap for optimizers
             with harness():
                 check(seed)
             verdicts["right"] += 1
         except Exception as error:
             verdicts["refused" if isinstance(error, mhc_compile.MHCError) else "wrong"] += 1
-            print(seed, list(WAYS)[seed % len(WAYS)], type(error).__name__, " ".join(str(error).split())[:200], flush=True)
+            print(
+                seed, list(WAYS)[seed % len(WAYS)], type(error).__name__, " ".join(str(error).split())[:200], flush=True
+            )
     print(dict(verdicts))
     sys.exit(verdicts["right"] != count)

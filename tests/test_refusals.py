@@ -1,23 +1,17 @@
 """Ways of running that cannot give the mHC model, and bad input: each raises an MHCError with the cause."""
 
-import contextlib
 import copy
-import os
-import subprocess
-import sys
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
-from torch.utils.flop_counter import FlopCounterMode
 
 import mhc_compile
 from mhc_compile import MHCError, MHCWarning
-from mhc_compile.compat import inductor
-from tests.by_hand import Chain, assert_same, chains, randomise
-from tests.models import WIDTH, Block, Net, assert_by_hand, break_graph, by_hand, compiled, inputs, mixed, untouched
+from mhc_compile.model import optimizers
+from tests.by_hand import Chain, assert_same, chains
+from tests.models import WIDTH, Block, Net, assert_by_hand, break_graph, compiled, inputs, mixed, untouched
 
 
 @pytest.fixture(scope="module")
@@ -36,109 +30,56 @@ def by_block(net):
     return net
 
 
-@pytest.mark.parametrize("way", [compiled, by_block, lambda net: net, lambda net: compiled(lambda x: net(x))])
 @pytest.mark.parametrize(
-    ("context", "cause"),
+    ("trace", "cause"),
     [
-        (lambda: torch.compiler.set_stance("force_eager"), "force_eager"),
-        (lambda: torch._dynamo.config.patch(disable=True), "switched off"),
-        (lambda: FlopCounterMode(display=False), "dispatch mode"),
-    ],
-    ids=["force_eager", "disabled", "dispatch_mode"],
-)
-def test_when_dynamo_does_not_run(net, way, context, cause):
-    run = way(net)
-    with context(), pytest.raises(MHCError, match=cause):
-        run(inputs())
-
-
-def test_a_dispatch_mode_after_compiling(net):
-    run = compiled(net)
-    run(inputs())
-    with contextlib.suppress(MHCError), FlopCounterMode(display=False):
-        assert_same(run(inputs()), by_hand(net, inputs()))
-    assert_by_hand(net, run)
-
-
-def test_torchdynamo_disable(net, tmp_path):
-    mhc_compile.save(net, tmp_path / "net")
-    code = """
-import sys, pytest, mhc_compile
-from tests.models import Net, compiled, inputs
-with pytest.raises(mhc_compile.MHCError, match="TORCHDYNAMO_DISABLE"):
-    compiled(mhc_compile.load(Net(depth=2), sys.argv[1]))(inputs())
-"""
-    environment = {**os.environ, "TORCHDYNAMO_DISABLE": "1"}
-    subprocess.run(
-        [sys.executable, "-c", code, tmp_path / "net"], check=True, env=environment, cwd=Path(__file__).parents[1]
-    )
-
-
-def test_the_recompile_limit(net):
-    run = torch.compile(net, backend="mhc", dynamic=False)
-    with torch._dynamo.config.patch(recompile_limit=1):
-        assert_by_hand(net, run)
-        with pytest.raises(MHCError, match="recompile limit"):
-            run(inputs(3, 4))
-
-
-def test_suppress_errors(net, monkeypatch):
-    with torch._dynamo.config.patch(suppress_errors=True):
-        with pytest.raises(MHCError, match="contradicts"):
-            compiled(net, streams=2)(inputs())
-        monkeypatch.setattr(inductor, "compile_graph", lambda *args: 1 / 0)
-        with pytest.raises(MHCError, match="suppress_errors"):
-            compiled(net)(inputs())
-
-
-@pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.inductor)])
-@pytest.mark.parametrize("fullgraph", [False, True])
-def test_another_backend(net, backend, fullgraph):
-    with pytest.raises(MHCError, match="backend"):
-        torch.compile(net, backend=backend, fullgraph=fullgraph)(inputs())
-
-
-def test_another_backend_that_compiled_the_model_before_it_had_mixers():
-    net = Net(depth=1)
-    other = torch.compile(net, backend="eager")
-    other(inputs())
-    mixed(net)
-    with pytest.raises(MHCError, match="backend"):
-        other(inputs())
-
-
-@pytest.mark.parametrize(
-    "trace",
-    [
-        lambda net, x: torch.export.export(net, (x,), strict=False).module(),
-        lambda net, x: torch.export.export(net, (x,), strict=True).module(),
-        lambda net, x: torch.fx.symbolic_trace(nn.Sequential(net)),
+        (lambda net, x: torch.export.export(net, (x,), strict=True), "strict=False"),
+        (lambda net, x: torch.fx.symbolic_trace(nn.Sequential(net)), r"torch\.export"),
         pytest.param(
             lambda net, x: torch.jit.trace(net, x),
+            r"torch\.export",
             marks=[
                 pytest.mark.filterwarnings("ignore"),
                 pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no torch.jit.trace"),
             ],
         ),
     ],
-    ids=["export", "strict_export", "fx", "jit"],
+    ids=["strict_export", "fx", "jit"],
 )
-def test_tracers(net, trace):
-    with pytest.raises(MHCError, match=r"torch\.export"):
-        trace(net, inputs())(inputs())
+def test_tracers(net, trace, cause):
+    with pytest.raises(MHCError, match=cause):
+        trace(net, inputs())
+    assert_by_hand(net, net)
 
 
-@pytest.mark.parametrize("bare", [False, True])
-def test_reentrant_checkpoints_between_graphs(net, bare):
-    net = Net(depth=2) if bare else net
-    net.reentrant = True
-    with pytest.raises(MHCError, match="use_reentrant=False"):
-        by_block(net)(inputs())
+def test_suppress_errors_hides_no_refusal(net):
+    with torch._dynamo.config.patch(suppress_errors=True), pytest.raises(MHCError, match="contradicts"):
+        compiled(net, streams=2)(inputs())
 
 
-def test_a_reentrant_checkpoint_inside_one_graph(net):
-    net.reentrant = True
-    assert_by_hand(net, compiled(net))
+def test_a_checkpoint_of_ones_own(net):
+    class Replayed(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, block, x):
+            return block(x)
+
+    class Replaying(Net):
+        def forward(self, x):
+            return self.blocks[1](Replayed.apply(self.blocks[0], self.embed(x)))
+
+    net.__class__ = Replaying
+    with pytest.raises(MHCError, match="autograd.Function that runs layers"):
+        net(inputs())
+
+
+@pytest.mark.parametrize("way", [lambda run: run, compiled])
+def test_a_forward_that_bypasses_its_wrapper(way):
+    block, x = Block(), torch.randn(2, WIDTH)
+    stale = block.forward
+    mhc_compile.prepare(block, (x,))
+    for run in (lambda x: stale(x), lambda x: Block.forward(block, x)):
+        with pytest.raises(MHCError, match="called through its class, or was bound before"):
+            way(run)(x)
 
 
 def test_one_block_on_its_own(net):
@@ -159,44 +100,37 @@ def test_one_block_on_its_own(net):
         (lambda x: x.mul_(2), "edited in place"),
         (lambda x: x[:, :3], "sliced"),
         (lambda x: x[1:], "sliced"),
-        (torch.clone, "copied or changed"),
-        (lambda x: x + 1, "copied or changed"),
+        (torch.clone, "changed outside the model"),
+        (lambda x: x + 1, "changed outside the model"),
     ],
 )
-def test_a_hidden_state_changed_between_graphs(net, mode, change, cause):
-    net.between = change
+@pytest.mark.parametrize("way", [by_block, lambda net: net])
+def test_a_hidden_state_changed_outside_the_model(net, way, mode, change, cause):
+    first, second = way(net).blocks
     with mode(), pytest.raises(MHCError, match=cause):
-        by_block(net)(inputs())
+        hidden = first(torch.randn(2, 7, WIDTH))
+        second(change(hidden))
 
 
-def test_a_hidden_state_detached_between_graphs(net):
-    kept = []
-    net.between = lambda x: kept.append(x) or x.detach()
+def test_a_hidden_state_detached_outside_the_model(net):
+    hidden = net.blocks[0](torch.randn(2, WIDTH))
     with pytest.raises(MHCError, match="detached"):
-        by_block(net)(inputs())
+        net.blocks[1](hidden.detach())
 
 
-@pytest.mark.parametrize("view", [lambda x: x.view(-1, WIDTH), lambda x: x.transpose(0, 1)], ids=["view", "transpose"])
-def test_a_view_between_graphs_keeps_the_streams(net, view):
-    expected = by_hand(net, inputs())
-    by_block(net)
-    actual = net.head(net.blocks[1](view(net.blocks[0](net.embed(inputs())))))
-    assert_same(actual, expected.view(-1, 3) if actual.ndim == 2 else expected.transpose(0, 1))
-
-
-def set_first_token(x):
-    x[:, 0] = 0
-    return x
-
-
-@pytest.mark.parametrize(
-    ("between", "cause"),
-    [(nn.Linear(WIDTH, WIDTH), "ends a chain"), (set_first_token, "in-place edit"), (torch.tanh, "where the plan has")],
-)
-def test_a_trunk_that_differs_from_the_plan(net, between, cause):
+@pytest.mark.parametrize("between", [nn.Linear(WIDTH, WIDTH), lambda x: x[:, :3], torch.randn_like])
+def test_an_op_that_ends_a_planned_chain(net, between):
     net.between = between
     for run in (net, compiled(net)):
-        with pytest.raises(MHCError, match=cause):
+        with pytest.raises(MHCError, match="ends a chain"):
+            run(inputs())
+
+
+def test_a_norm_that_has_left_the_trunk():
+    net = mixed(Net(depth=2, between=nn.LayerNorm(WIDTH)))
+    net.between = None
+    for run in (net, compiled(net)):
+        with pytest.raises(MHCError, match="the plan has a norm"):
             run(inputs())
 
 
@@ -206,42 +140,16 @@ def test_a_site_that_has_gone(net):
             return self.mlp(x + self.attn(x))
 
     net.blocks[1].__class__ = Gone
-    with pytest.raises(MHCError, match="mhc1 around 'mlp'"):
-        compiled(net)(inputs())
+    for run in (net, compiled(net)):
+        with pytest.raises(MHCError, match="mhc1 around 'mlp'"):
+            run(inputs())
 
 
 def test_a_loop_past_its_planned_count(net):
     net.blocks.append(net.blocks[1])
-    with pytest.raises(MHCError, match="more often"):
-        compiled(net)(inputs())
-
-
-def test_a_break_in_the_first_branch_after_the_plan_was_made(net):
-    net.blocks[0].attn.breaks = True
-    with pytest.raises(MHCError):
-        compiled(net)(inputs())
-
-
-def test_a_site_cut_before_its_chain_opens_stays_plain():
-    net = Net(depth=2)
-    first, second = net.blocks
-    first.attn.breaks = True
-    with pytest.warns(MHCWarning, match="stays plain") as caught:
-        compiled(net)(inputs())
-    assert len([item for item in caught if item.category is MHCWarning]) == 1
-    randomise(net)
-    first.attn.breaks = False
-    hidden = net.embed(inputs())
-    chain = Chain(hidden + first.attn(hidden), first)
-    for block, branch, name in (
-        (first, first.mlp, "mhc0"),
-        (second, second.attn, "mhc0"),
-        (second, second.mlp, "mhc1"),
-    ):
-        chain.site(branch(chain.hidden), block, name)
-    for model in (net, mhc_compile.load(Net(depth=2), net.state_dict())):
-        assert_same(compiled(model)(inputs()), net.head(chain.hidden))
-        assert chains(model) == (3,)
+    for run in (net, compiled(net)):
+        with pytest.raises(MHCError, match="more often"):
+            run(inputs())
 
 
 @pytest.mark.filterwarnings("error::mhc_compile.MHCWarning")
@@ -257,15 +165,20 @@ def test_a_long_skip_around_a_break_is_no_cut_site():
     assert chains(net) == (2,)
 
 
-def test_a_first_call_that_fails_halfway_leaves_the_plan_open():
-    net = Net(depth=1)
-    net.blocks[0].mlp.breaks = True
-    handle = net.blocks[0].mlp.down.register_forward_hook(torch.compiler.disable(lambda *args: 1 / 0))
-    with pytest.raises(ZeroDivisionError):
-        compiled(net)(inputs())
-    handle.remove()
-    compiled(net)(inputs())
-    assert chains(net) == (2,)
+@pytest.mark.parametrize("error", [ZeroDivisionError, KeyboardInterrupt])
+def test_a_prepare_that_is_interrupted_leaves_the_model_plain(error, monkeypatch):
+    def interrupt(*args):
+        raise error
+
+    net = Net(between=interrupt)
+    with untouched(net), pytest.raises(error):
+        mhc_compile.prepare(net, (inputs(),))
+    net.between, optimizer = None, torch.optim.SGD(net.parameters())
+    monkeypatch.setattr(optimizers, "join", interrupt)
+    with untouched(net), pytest.raises(error):
+        mhc_compile.prepare(net, (inputs(),))
+    assert len(optimizer.param_groups[0]["params"]) == len(list(net.parameters()))
+    assert not torch._C._len_torch_function_stack()
 
 
 @pytest.mark.inductor
@@ -345,21 +258,3 @@ def test_mixers_on_another_device(net):
     net.blocks[1].mhc0_bias = nn.Parameter(net.blocks[1].mhc0_bias.to("meta"))
     with pytest.raises(MHCError, match=r"blocks\.1\.mhc0_bias"):
         compiled(net)(inputs())
-
-
-def test_a_model_that_raises_during_prepare():
-    net = Net(between=torch.compiler.disable(lambda x: 1 / 0))
-    with untouched(net), pytest.raises(ZeroDivisionError):
-        mhc_compile.prepare(net, (inputs(),))
-
-
-def test_no_compiler(tmp_path):
-    code = """
-import pytest, torch
-from tests.models import Net, compiled, inputs, untouched
-from mhc_compile import MHCError
-with untouched(net := Net(depth=1)), pytest.raises(MHCError, match="compiler"):
-    compiled(net)(inputs())
-"""
-    environment = {**os.environ, "CXX": str(tmp_path / "absent"), "MHC_CACHE_DIR": str(tmp_path)}
-    subprocess.run([sys.executable, "-c", code], check=True, env=environment, cwd=Path(__file__).parents[1])

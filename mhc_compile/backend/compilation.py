@@ -69,7 +69,7 @@ class Compilation:
                 device = nodes.device(connection.candidate.add)
                 kernels.require(connection.tuning.kernels, connection.rule, device, stream_dtype(connection))
         except MHCError as error:
-            bound = error.with_traceback(None)
+            bound, context.call.outside.notes["found"] = error.with_traceback(None), True
         if self._grown:
             frame.restart()  # Dynamo guards on what attaching changes, so this spares the second call a recompile
         if isinstance(bound, Binding) and bound.layout is not None:

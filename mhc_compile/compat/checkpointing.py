@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ Function = Callable[..., Any]
 def is_inside() -> bool:
     """Whether a non-reentrant checkpoint drops or recomputes the tensors that are saved now."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
-    return hooks is not None and hooks[0].__module__ == checkpoint.__name__
+    return hooks is not None and getattr(hooks[0], "__module__", None) == checkpoint.__name__
 
 
 def adapt_recomputation(adapt: Callable[[Function, Sequence[Any]], Function]) -> None:
@@ -37,3 +38,12 @@ def adapt_reentrant(adapt: Callable[[Function, Function, Sequence[Any]], Any]) -
         return adapt(lambda run, *inputs: original(run, preserve, *inputs), function, args)
 
     checkpoint.CheckpointFunction.apply = classmethod(apply)  # type: ignore[assignment, method-assign]
+
+
+def shielded() -> AbstractContextManager[Any]:
+    """Inside, a checkpoint around the caller does not count what is saved."""
+    return (
+        torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda item: item)
+        if is_inside()
+        else nullcontext()
+    )

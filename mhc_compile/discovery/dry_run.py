@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx, nn
 
-from mhc_compile.compat import frames, modes, tensors
+from mhc_compile.compat import checkpointing, frames, modes, tensors
 from mhc_compile.discovery import state
 from mhc_compile.options import Options
 from mhc_compile.passes import detect, nodes
@@ -89,7 +89,7 @@ def record(
     head_of: Callable[[Tensor], Head | None] = lambda tensor: None,
 ) -> Recording:
     """Run a function, or a method of a module. The model, the arguments and the random state stay as they were."""
-    with frames.uncompiled(), modes.only(None):
+    with frames.uncompiled(), modes.only(None), checkpointing.shielded():
         try:
             return _record(model, arguments, options, training, head_of, frugal=True)
         except RuntimeError as error:

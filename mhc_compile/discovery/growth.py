@@ -18,6 +18,7 @@ from mhc_compile.runtime.carry import Head
 from mhc_compile.runtime.stack import Arguments, Context
 
 _tried: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # compiled models that may have no site at all
+unrecorded: weakref.WeakSet[Call] = weakref.WeakSet()  # first calls that began before their wrappers existed
 
 
 class Change:
@@ -133,7 +134,9 @@ class Grower(NamedTuple):
             except Exception as error:
                 raise MHCError(unsearchable(model, f"running it once more for that raised {error!r}")) from error
         holder.founding = holder.founding or bool(found.founded)
-        holder.unrecorded = holder.unrecorded or (not wrapped and holder.options is None)
+        if found.sites and not wrapped and holder.options is None:
+            holder.unrecorded = True
+            unrecorded.add(holder)
         return bool(found.sites)
 
     def grow_at_first_sight(self, context: Context, head_of: Callable[[Tensor], Head | None]) -> bool:

@@ -76,10 +76,10 @@ class Search(Match):
         example = nodes.example(seen.candidate.add)
         dtype = tuning.stream_dtype or example.dtype
         kernels.require(tuning.kernels, architecture.rule, nodes.device(seen.candidate.add), dtype)
-        if holder.module is not None and not planned and holder not in self.founded:
-            if not any(plan.slots for _, plan in scope.members(model)):
-                self._put(model, replace(self.plan(model) or blank, root=True), holder, seen)
-                self.founded.add(holder)
+        founds = holder.module is not None and not planned and holder not in self.founded
+        if founds and not any(plan.slots for _, plan in scope.members(model)):
+            self._put(model, replace(self.plan(model) or blank, root=True), holder, seen)
+            self.founded.add(holder)
         head = seen.arriving if self._may_continue(seen, holder, blank) else None
         plan = self.plan(owner) or blank
         holding = holding_method(type(owner), nodes.lines(seen.candidate.add)) or "forward"

@@ -145,9 +145,9 @@ def _require_owner(branch: nn.Module, context: Context, recorded: bool) -> None:
     frame: Any = sys._getframe(1)
     while frame is not None and frame.f_code is not frames.BACKWARD:
         code = frame.f_code
-        owner = frame.f_locals.get("self") if code.co_varnames[:1] == ("self",) else None
+        owner: Any = frame.f_locals.get("self") if code.co_varnames[:1] == ("self",) else None
         plan = plan_of(owner) if issubclass(type(owner), nn.Module) and owner not in on_path else None
-        if plan is not None and plan.active and code.co_name in ("forward", *plan.methods):
-            if any(slot.branch and modules.child(owner, slot.branch) is branch for slot in plan.slots):  # type: ignore[arg-type]
-                methods.refuse_bypass(owner, code.co_name)  # type: ignore[arg-type]
+        slots = plan.slots if plan is not None and plan.active and code.co_name in ("forward", *plan.methods) else ()
+        if any(slot.branch and modules.child(owner, slot.branch) is branch for slot in slots):
+            methods.refuse_bypass(owner, code.co_name)
         frame = frame.f_back

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mhc_compile.compat import checkpointing, frames, modes
+from mhc_compile.discovery import growth
 from mhc_compile.eager import following, taps
 from mhc_compile.eager.runner import Runner
 from mhc_compile.runtime import stack
@@ -47,7 +48,9 @@ class _Moment:
 
 
 def _is_running() -> bool:
-    return modes.is_on() and stack.current().tape.log is None
+    if modes.is_on():
+        return stack.current().tape.log is None
+    return bool(growth.unrecorded) and any(call.unrecorded for call in stack.current().call.path)
 
 
 def _adapt_recomputation(runner: Runner, recompute: Function, args: Sequence[Any]) -> Function:
@@ -67,7 +70,7 @@ def _adapt_recomputation(runner: Runner, recompute: Function, args: Sequence[Any
 
 def _apply_reentrant(runner: Runner, apply: Function, function: Function, args: Sequence[Any]) -> Any:
     """Gradients cross a reentrant checkpoint only in its arguments and results, so the streams join those."""
-    if not modes.is_on():
+    if not modes.is_on() and not _is_running():
         return apply(function, *args)
     context = stack.current()
     if not _is_running() or not torch.is_grad_enabled():

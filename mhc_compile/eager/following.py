@@ -106,7 +106,7 @@ def peek(tensor: Tensor, context: Context) -> tuple[Head, Carry] | str | None:
     """The chain behind a tensor, and the streams that it would be brought up from; or why it has none."""
     held, history = _pending(tensor, context)
     if history is None:
-        return held and held.carry and (held.carry.head, held.carry)  # type: ignore[return-value]
+        return held and ((held.carry.head, held.carry) if held.carry else held.lost)  # type: ignore[return-value]
     head, route = history.head(), history.verdict.route
     if head is None or route is None:
         return history.lost()

@@ -68,7 +68,7 @@ class Runner(Recorder):
     def _add(
         self, value: Value, operands: list[Tensor], parents: list[Held], context: Context, args: Any, kwargs: Any
     ) -> Any:
-        """An add is judged before it runs, since a site needs no plain sum, and an in-place one would lose a summand."""
+        """An add is judged before it runs: a site needs no plain sum, and an in-place one would lose a summand."""
         op, tape = value.op, context.tape
         assert op is not None
         example = _example(op, operands, args, kwargs)

@@ -11,8 +11,6 @@ import torch
 from torch import Tensor
 
 from mhc_compile.compat import frames, modes, tensors
-from mhc_compile.errors import MHCError
-from mhc_compile.runtime import carry
 from mhc_compile.runtime.carry import Carry
 
 
@@ -35,8 +33,6 @@ def streams_of(streams: Carry, hidden: Tensor | None, watched: bool) -> Tensor:
     if hidden is None or not hidden.requires_grad:
         return values
     node = hidden.grad_fn
-    if streams.edge is None and node is not None:
-        raise MHCError(f"A hidden state has lost its streams, because {carry.REENTRANT}.")
     if not torch.is_grad_enabled() or modes.is_transformed() or tensors.placement(hidden) is not None:
         return values
     if streams.edge is None:  # it was made a leaf, to have its gradient

@@ -22,7 +22,7 @@ class Call:
 
     is_pass = True  # False for a method such as training_step, which may run the model many times
     founding = False  # its module became a root during it
-    unrecorded = False  # and was already running, so the recorder misses its own ops this once
+    unrecorded = False  # and was already running, so the recorder misses its own ops and a chain may open again
 
     def __init__(self, module: nn.Module | None, parent: "Call | None", options: Options | None) -> None:
         self.module, self.parent = module, parent

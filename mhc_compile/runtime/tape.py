@@ -81,9 +81,12 @@ class Tape:
     def entry(self, tensor: Tensor, call: Call) -> Entry:
         found = self.entries.get(id(tensor))
         if found is None or found.tensor() is not tensor:
-            return self._meet(tensor, call)
-        if found.version is not None and found.version != tensors.version(tensor):
-            return self._lose(tensor, carry.EDITED)
+            found = self._meet(tensor, call)
+        if (held := found.held) is not None:
+            if found.version != tensors.version(tensor):
+                return self._lose(tensor, carry.EDITED)
+            if held.carry is not None and held.carry.edge is None and tensor.grad_fn is not None:
+                return self._lose(tensor, carry.REENTRANT)
         return found
 
     def _lose(self, tensor: Tensor, cause: str) -> Entry:
