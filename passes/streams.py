@@ -127,25 +127,22 @@ class Weaver(abc.ABC):
 
     def _fold(self, streams: Streams, step: Step) -> Streams | None:
         """Leave a scalar factor or a shared summand to the next write, which applies it without a pass of its own."""
-        node, op = step.result, nodes.name(step.result)
+        node = step.result
         if step.kind is Kind.SAME:
             return streams
-        others = [item for item in node.args if item is not step.source]
-        if len(step.body) > 1 or op not in ("mul", "add") or node.kwargs or len(node.args) != 2 or len(others) != 1:
-            return None
         if not self.may_fold(step) or tensors.placement(nodes.example(node)) or nodes.device(node) != streams.device:
             return None
-        (other,), shift = others, streams.shift
+        shift, others = streams.shift, [item for item in node.args if item is not step.source]
+        linear = _is_linear(step)
+        shifts = nodes.name(node) == "add" and step.body == (node,) and not node.kwargs and len(others) == 1
+        if not linear and not (shifts and nodes.is_tensor(others[0])):
+            return None
         factor = streams.gates.new_ones(()) if streams.factor is None else streams.factor
-        if op == "add" and nodes.is_tensor(other):
-            added = self.value(other).expand([self.size(node, dim) for dim in range(len(nodes.shape(node)))])  # type: ignore[arg-type]
-            return streams._replace(factor=factor, shift=added if shift is None else shift + added)
-        if op == "mul" and (
-            isinstance(other, int | float) or (nodes.is_float(other) and set(nodes.shape(other)) <= {1})
-        ):  # type: ignore[arg-type]
-            scalar = self.value(other).reshape(()) if isinstance(other, fx.Node) else other
-            return streams._replace(factor=factor * scalar, shift=shift if shift is None else shift * scalar)
-        return None
+        if linear:
+            factor, shift = (item if item is None else self.run(step, item) for item in (factor, shift))
+            return streams._replace(factor=factor.reshape(()), shift=shift)
+        added = self.value(others[0]).expand([self.size(node, dim) for dim in range(len(nodes.shape(node)))])  # type: ignore[arg-type]
+        return streams._replace(factor=factor, shift=added if shift is None else shift + added)
 
     @abc.abstractmethod
     def may_fold(self, step: Step) -> bool:
@@ -207,6 +204,24 @@ def scale(streams: Streams, factor: Operand) -> Streams:
     streams = streams.blended()
     scaled = streams.values * channels_last(factor, streams.axis).unsqueeze(-2)
     return streams._replace(values=scaled.to(streams.dtype))
+
+
+def _is_linear(step: Step) -> bool:
+    """Whether the step only multiplies the trunk by a scalar, as ``a·h`` and ``h + a·h`` do."""
+    own = (step.source, *step.body)
+    for node in step.body:
+        others = [item for item in node.args if not any(item is part for part in own)]
+        scalars = all(
+            isinstance(item, int | float) or (nodes.is_float(item) and set(nodes.shape(item)) <= {1}) for item in others
+        )  # type: ignore[arg-type]
+        if (
+            node.kwargs
+            or nodes.mutated(node)
+            or not scalars
+            or (nodes.name(node), len(others)) not in (("mul", 1), ("add", 0))
+        ):
+            return False
+    return True
 
 
 def _ignores_token_axes(step: Step, axis: int) -> bool:

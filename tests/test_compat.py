@@ -8,8 +8,8 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from mhc_compile.compat import dynamo, frames, inductor, modules, tensors
-from mhc_compile.compat.frames import Kind
+from mhc_compile.compat import checkpointing, dynamo, frames, inductor, modes, modules, tensors
+from mhc_compile.runtime import stack
 from tests.models import Block
 
 
@@ -26,13 +26,12 @@ def test_a_frame_shows_its_modules_inputs_and_breaks():
         keys = {key for node in module.graph.nodes for key in dynamo.module_calls(node)}
         assert {int(key.partition("@")[0]) for key in keys} <= touched.keys()
         assert frame.backend is backend
-        assert frame.is_first_compile
         assert dynamo.plain_name(frame.code.co_name) == "forward"
-        seen.append((frame.resumes, frame.graph_break is not None, frame.call_result is not None))
+        seen.append((frame.resumes, frame.graph_break is not None))
         return module
 
     torch.compile(block, backend=backend)(torch.randn(2, 16))
-    assert seen == [(False, True, False), (False, True, False), (True, False, True), (True, False, True)]
+    assert seen == [(False, True), (False, True), (True, False), (True, False)]
 
 
 def test_a_guard_decides_reuse_and_a_restart_traces_again():
@@ -72,32 +71,62 @@ def test_checkpoints_with_side_effects_stay_uncaptured_for_other_backends():
     assert (run("mhc"), run("eager")) == (1, 2)
 
 
-def test_the_stack_shows_calls_and_stops_at_a_backward():
+def test_the_stack_shows_calls_and_functions_and_stops_at_a_backward():
     seen = []
 
     class Probe(nn.Module):
         @torch.compiler.disable
         def forward(self, x):
-            seen.append(([kind for kind, _ in frames.walk()], frames.in_backward()))
-            return x * 2
+            context = stack.current()
+            path = [type(call.module) for call in context.call.path]
+            seen.append(
+                (path, frames.in_backward(), checkpointing.is_inside(), context.options and context.options.tuning)
+            )
+            return x.sin()
 
     class Outer(nn.Module):
         def forward(self, x):
-            checkpoint(Probe(), x, use_reentrant=True).sum().backward()
+            checkpoint(Probe(), x, use_reentrant=False).sum().backward()
+
+    class Opaque(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return torch.tensor(stack.current().function is not None)
 
     Outer()(torch.ones(1, requires_grad=True))
-    assert seen == [([Kind.MODULE, Kind.REENTRANT, Kind.MODULE], False), ([Kind.MODULE, Kind.REENTRANT], True)]
-    torch.compile(Probe(), backend="eager")(torch.ones(1))
-    assert seen[-1][0] == [Kind.MODULE, Kind.ENTRY, Kind.MODULE]
+    assert seen == [([Outer, Probe], False, True, None), ([Probe], True, True, None)]
+    torch.compile(Probe(), backend="mhc", options={"recompute": 2})(torch.ones(1))
+    assert seen[-1] == ([Probe], False, False, {"recompute": 2})
+    assert Opaque.apply(torch.ones(1)) and stack.current().function is None
 
 
 def test_what_dynamo_skips():
     assert frames.is_skipped(nn.TransformerEncoderLayer.forward)
     assert not frames.is_skipped(Block.forward)
-    assert frames.can_capture()
-    with torch.compiler.set_stance("force_eager"):
-        assert "force_eager" in frames.why_not_captured()
+    with frames.uncompiled():
+        assert not torch.compile(lambda: torch.compiler.is_compiling(), backend="eager")()
     assert frames.set_eval_frame(None) is None
+
+
+def test_our_mode_leaves_the_others_in_order():
+    ours, other = modes.Mode(), torch.overrides.BaseTorchFunctionMode()
+    with modes.only(ours), other:
+        paused = modes.pause()
+        assert torch.overrides._get_current_function_mode_stack() == [other]
+        modes.resume(paused)
+        assert torch.overrides._get_current_function_mode_stack() == [ours, other]
+    assert not modes.is_on()
+
+
+def test_transforms_are_noticed():
+    def probe(x):
+        with modes.unobserved():
+            assert tensors.is_concrete(torch.ones(1))
+        return x * modes.is_transformed() * (not tensors.is_concrete(x))
+
+    assert torch.func.vmap(probe)(torch.ones(2)).all() and not modes.is_transformed()
+    with torch.autograd.forward_ad.dual_level():
+        assert modes.is_transformed()
 
 
 def test_modules_and_their_wrappers():
@@ -106,20 +135,21 @@ def test_modules_and_their_wrappers():
     assert modules.unwrap(torch.compile(block)) is block
     assert modules.child(nn.Sequential(torch.compile(block)), "0.mlp") is block.mlp
     assert modules.plain_path("_orig_mod.a._checkpoint_wrapped_module.b") == "a.b"
-    assert not modules.compiles_itself(block)
     assert not modules.is_compiled(torch.compiler.disable(block.forward))
     assert hasattr(block, modules.REPLICATE)
     block.compile()
     block.register_forward_pre_hook(print)
-    assert modules.compiles_itself(block)
+    assert modules.has_hooks(nn.Sequential(block)) and not modules.has_hooks(block.mlp)
     assert modules.has_forward_pre_hook(block, print)
     modules.remove_hooks(block, print)
     assert not modules.has_forward_pre_hook(block, print)
     block.extra = nn.Parameter(torch.ones(1))
-    assert modules.own_parameter(block, "extra") is block.extra
+    assert modules.own_weight(block, "extra") is block.extra and modules.owns(block, block.extra)
+    assert modules.plain_weights(block) == set(map(id, block.parameters()))
+    assert modules.children(block) == list(block.children())
+    assert modules.is_lazy(nn.LazyLinear(2)) and not modules.is_lazy(block)
     restore()
     assert not hasattr(block, "extra")
-    assert not modules.compiles_itself(block)
 
 
 def test_storage_and_versions():

@@ -120,7 +120,7 @@ def test_the_gradient_at_a_watched_hidden_state_is_whole(way, between, hook):
 def test_a_hidden_state_made_a_leaf_gets_the_plain_gradient():
     def gradient(net):
         leaves = []
-        net.between = lambda x: leaves.append(x.detach().requires_grad_()) or leaves[-1]
+        net.between = lambda x: x if leaves else leaves.append(x.detach().requires_grad_()) or leaves[0]
         net(inputs()).square().sum().backward()
         return leaves[0].grad
 

@@ -68,7 +68,7 @@ def test_a_checkpoint_of_ones_own(net):
             return self.blocks[1](Replayed.apply(self.blocks[0], self.embed(x)))
 
     net.__class__ = Replaying
-    with pytest.raises(MHCError, match="autograd.Function that runs layers"):
+    with pytest.raises(MHCError, match="Function that runs layers"):
         net(inputs())
 
 

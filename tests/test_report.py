@@ -8,7 +8,7 @@ import mhc_compile
 from mhc_compile import MHCError
 from mhc_compile.passes import detect
 from mhc_compile.report import explain
-from mhc_compile.runtime import growth, resolve
+from mhc_compile.runtime import matching
 from tests.models import WIDTH, Block, Branch, Net, break_graph, compiled, inputs, mixed
 
 MIXERS = ["blocks.0.mhc0", "blocks.0.mhc1", "blocks.1.mhc0", "blocks.1.mhc1"]
@@ -83,7 +83,7 @@ def test_nothing_to_rewrite_gives_an_empty_report():
 def test_excluded_adds_are_listed_and_end_the_chain():
     report = explain(Net(3), inputs(), exclude="blocks.1")
     assert [[site.module for site in chain] for chain in report.chains] == [["blocks.0"] * 2, ["blocks.2"] * 2]
-    assert [(add.module, add.reason) for add in report.skipped] == [("blocks.1", growth.EXCLUDED)] * 2
+    assert [(add.module, add.reason) for add in report.skipped] == [("blocks.1", matching.EXCLUDED)] * 2
 
 
 def test_one_graph_for_many_blocks_names_each_block_and_the_break():
@@ -94,13 +94,12 @@ def test_one_graph_for_many_blocks_names_each_block_and_the_break():
         assert len(report.breaks) == 1 and "graph_break" in report.breaks[0] and "models.py" in report.breaks[0]
 
 
-def test_a_cut_site_is_skipped_and_a_later_one_is_not():
+def test_a_break_in_the_first_branch_hides_no_site():
     block = Block()
     block.attn.breaks = True
     report = explain(block, hidden())
-    assert [add.reason for add in report.skipped] == [resolve.CUT]
-    assert [site.code for site in report.sites] == ["return x + self.mlp(x)"]
-    assert report.breaks and "Graph breaks" in str(report)
+    assert [site.code for site in report.sites] == ["x = x + self.attn(x)", "return x + self.mlp(x)"]
+    assert report.breaks and "Graph breaks" in str(report) and not report.skipped
 
 
 def test_a_frame_that_dynamo_gives_up_is_reported():
@@ -113,7 +112,8 @@ def test_a_frame_that_dynamo_gives_up_is_reported():
             return x
 
     report = explain(Looping(nn.Linear(WIDTH, WIDTH)), hidden())
-    assert not report.sites
+    assert [(site.code, site.graph) for site in report.sites] == [("x = x + layer(x)", None)]
+    assert "x = x + layer(x)" in report.to_html()
     assert len(report.breaks) == 1 and "test_report.py" in report.breaks[0]
 
 
@@ -157,5 +157,9 @@ def test_checkpointed_blocks_are_shown_with_their_subgraphs():
 def test_bad_calls_raise():
     with pytest.raises(MHCError, match="nearest valid name is 'streams'"):
         explain(Net(1), inputs(), stream=2)
-    with torch.compiler.set_stance("force_eager"), pytest.raises(MHCError, match="stance"):
-        explain(Net(1), inputs())
+
+
+def test_without_dynamo_the_sites_are_those_of_an_eager_call():
+    with torch.compiler.set_stance("force_eager"):
+        report = explain(Net(2), inputs())
+    assert [site.mixer for site in report.sites] == MIXERS and not report.graphs

@@ -38,14 +38,14 @@ def test_the_environment_switches_on_logs_and_tlparse_artifacts(tmp_path):
 
 
 def test_nothing_is_gathered_while_nobody_listens(monkeypatch):
-    monkeypatch.setattr(decisions, "Recorder", None)
+    monkeypatch.setattr(decisions, "Ledger", None)
     assert compiled(Net(1), kernels="reference")(inputs()).shape == (2, 7, 3)
 
 
 @pytest.mark.inductor
 def test_decisions_are_logged_when_inductors_cache_hits(monkeypatch):
     logged = []
-    monkeypatch.setattr(decisions.logger, "isEnabledFor", lambda level: level >= logging.INFO)
+    monkeypatch.setattr(decisions, "_is_asked_for", lambda level: level >= logging.INFO)
     monkeypatch.setattr(decisions.logger, "info", lambda template, text: logged.append(text))
     for _ in range(2):
         torch.compiler.reset()

@@ -46,7 +46,7 @@ class Blended(Net):
 
     def edit(self, index, x, start, skips):
         keep, blend, skip = self.weights[index]
-        return keep * (x + skip * skips[3 - index] if index >= 2 else x) + blend * start
+        return keep * (x + skip * (x if index == 2 else skips[0]) if index >= 2 else x) + blend * start
 
     def forward(self, x):
         x = start = self.embed(x)

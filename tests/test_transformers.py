@@ -27,10 +27,12 @@ def with_deepseeks_modules(net, x):
     *mixers, last = [
         [getattr(owner, f"{name}_{part}") for part in ("weight", "bias", "scale")] for owner, name in owners
     ]
-    streams = net.embed(x).unsqueeze(2).repeat(1, 1, 4, 1)
+    first = net.embed(x)
+    streams = first.unsqueeze(2).repeat(1, 1, 4, 1)
     for mixer, branch in zip(mixers, [item for block in net.blocks for item in (block.attn, block.mlp)], strict=True):
         values = dict(zip(("fn", "base", "scale"), mixer, strict=True))
         post, comb, read = torch.func.functional_call(DeepseekV4HyperConnection(config), values, (streams,))
+        read = first if mixer is mixers[0] else read  # as DeepSeek-V4.1 enters its chain
         streams = post.unsqueeze(-1) * branch(read).unsqueeze(-2) + comb.mT @ streams
     values = {"hc_fn": last[0][:4], "hc_base": last[1][:4], "hc_scale": last[2][:1]}
     return net.head(torch.func.functional_call(DeepseekV4HyperHead(config), values, (streams,)))

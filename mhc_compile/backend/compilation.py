@@ -58,18 +58,23 @@ class Compilation:
         self.with_backward = torch.is_grad_enabled() or any(map(dynamo.sets_grad, self.captured.body))
         self._repeat: Repeat | None = None
         self._grown = False
+        self._refusal: tuple[Layout | None, MHCError] | None = None  # of this layout, or with None, of the graph
 
         called, inputs = self.captured.read(frame.locals)
         bound: Binding | MHCError
+        layout = None
         try:
             if self._expose(context, called, [item for item, _ in frame.modules().values()]):
                 frame.restart()
+            layout = Layout()  # a refusal of the match itself is found again by each call
             bound = self._bind(context, called, inputs, first=True)
-            for connection in bound.layout.connections if bound.layout else ():
+            layout = bound.layout
+            for connection in layout.connections if layout else ():
                 device = nodes.device(connection.candidate.add)
                 kernels.require(connection.tuning.kernels, connection.rule, device, stream_dtype(connection))
         except MHCError as error:
             bound, context.call.outside.notes["found"] = error.with_traceback(None), True
+            self._refusal = None if layout == Layout() else (layout, bound)
         if self._grown:
             frame.restart()  # Dynamo guards on what attaching changes, so this spares the second call a recompile
         if isinstance(bound, Binding) and bound.layout is not None:
@@ -138,6 +143,8 @@ class Compilation:
             bound: Any = self._repeat and self._repeat.again(context, called, inputs.values())
             if not bound:
                 bound = self._bind(context, called, inputs, first=False)
+                if self._refusal is not None and self._refusal[0] in (None, bound.layout):
+                    raise MHCError(*self._refusal[1].args)
                 if bound.layout is not None and bound.layout != self.layout:
                     return False
                 self._repeat = Repeat.of(bound)

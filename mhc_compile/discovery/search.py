@@ -133,7 +133,7 @@ class Search(Match):
             axis=axis,
             branch=OUTSIDE if holder.module is None else self._paths[owner].get(called[0].module, "") if called else "",
             trunk=None if head is None else tuple(head.kinds & {"norm"}),
-            turn=plan.slots[ran[0]].turn if ran else max(earlier, default=0),
+            turn=plan.slots[ran[0]].turn if ran and seen.call.module is owner else max(earlier, default=0),
         )
         return replace(slot, waits=self.lookalikes(seen, owner, slot))
 

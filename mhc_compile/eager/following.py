@@ -1,5 +1,6 @@
 """Bring a chain's streams up to a tensor, by repeating on them the trunk's ops that the tape holds."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -57,7 +58,7 @@ class TapeWeaver(Weaver):
             assert value.op is not None
             operands = (made.get(item, own) for item, own in zip(value.inputs, held.operands, strict=True))
             args, kwargs = values.thaw(value.args, operands, True), dict(values.thaw(value.kwargs, operands, True))
-            with torch.set_grad_enabled(held.grad and torch.is_grad_enabled()):
+            with torch.no_grad() if torch.is_grad_enabled() and not held.grad else contextlib.nullcontext():
                 made[value] = value.op.function(*args, **kwargs)
         return made[self.history.value(step.result)]
 
@@ -97,7 +98,7 @@ def _pending(tensor: Tensor, context: Context) -> tuple[Held | None, Slice | Non
     if not tensor.is_floating_point():
         return None, None
     held = context.tape.entry(tensor, context.call).held
-    if held is None or held.carry is not None or not held.reached:
+    if held is None or held.carry is not None or not held.parents or not held.reached:
         return held, None
     return held, Slice(held.value, [held], as_add=False)
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mhc_compile.compat import tensors
 from mhc_compile.discovery import growth, search
 from mhc_compile.discovery.growth import Change, Grower
 from mhc_compile.eager import early, following, sites
@@ -61,6 +62,8 @@ class Runner(Recorder):
             if not recorder.changes_something(op, args, kwargs, result):
                 return result
             tape.record(value, operands, parents, result)
+            if op.name == "view_as" and parents and parents[0].carry and operands[0] is operands[-1]:
+                tape.bind_streams(result, value, parents[0].carry)  # an autograd.Function hands its input back so
         if tape.early is not None:
             tape.early.count(value)
         return result
@@ -153,16 +156,14 @@ def _example(op: Op, operands: list[Tensor], args: Any, kwargs: Any) -> Tensor |
         return None
     if op.in_place:
         return first
-    if type(first) is type(last) is Tensor and len(operands) == 2 and first.dtype == last.dtype:
-        sizes = first.shape
-        if (
-            all([type(size) is int for size in (*sizes, *last.shape)])
-            and sizes == last.shape
-            and first.stride() == last.stride()
-        ):
-            return last if last.requires_grad else first
-    with torch.no_grad():
-        return op.function(*args, **kwargs)
+    if len(operands) == 2 and _layout(first) == _layout(last):
+        return last if last.requires_grad else first
+    return op.function(*args, **kwargs)
+
+
+def _layout(tensor: Tensor) -> tuple[Any, ...]:
+    sizes = [*map(tensors.hint, (*tensor.shape, *tensor.stride()))]
+    return tensor.dtype, tensor.device, tensors.placement(tensor), sizes
 
 
 def _dropout(

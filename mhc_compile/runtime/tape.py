@@ -96,6 +96,8 @@ class Tape:
 
     def _meet(self, tensor: Tensor, call: Call) -> Entry:
         """A tensor that no recorded op made: an input, a weight, or an alias that autograd or FSDP2 made."""
+        if nn.parameter.is_lazy(tensor):
+            return Entry(weakref.ref(tensor), Value(None, (), (), (), None, None), None, None)
         if isinstance(tensor, nn.Parameter) or self._is_weight(tensor, call):
             value = leaf(tensor)
             value.static, value.floor = True, math.inf
