@@ -179,7 +179,7 @@ ROUTES = {  # name: how it saves, and its loads
     ),
     "diffusers_shards": (
         lambda folder: pretrained(trained(unet()), folder, max_shard_size="20KB"),
-        {"whole": diffusers.AutoModel.from_pretrained},
+        {"whole": lambda folder: diffusers.AutoModel.from_pretrained(str(folder))},
     ),
     "accelerate_state": (
         lambda folder: accelerator_steps(trained(stack()), lambda accelerator: accelerator.save_state(folder)),

@@ -44,8 +44,12 @@ def test_a_plain_model_from_a_marked_config_is_saved_plain(tmp_path):
     assert_same(output(Auto.from_pretrained(tmp_path)), output(plain))
 
 
+class WithAdapters(diffusers.UNet2DModel, diffusers.loaders.PeftAdapterMixin):
+    pass
+
+
 def test_diffusers_absent_mixers_and_adapters(tmp_path):
-    model = unet()
+    model = unet(WithAdapters)
     base = output(model)
     model.add_adapter(lora(target_modules=["to_q"]))
     expected = output(trained(model))

@@ -22,9 +22,9 @@ def t5():
     return transformers.T5ForConditionalGeneration(transformers.T5Config(**sizes, decoder_start_token_id=0)).eval()
 
 
-def unet():
+def unet(build=diffusers.UNet2DModel):
     blocks = {"down_block_types": ("DownBlock2D",), "up_block_types": ("UpBlock2D",), "block_out_channels": (8,)}
-    return diffusers.UNet2DModel(4, 4, 4, layers_per_block=1, norm_num_groups=2, attention_head_dim=4, **blocks).eval()
+    return build(4, 4, 4, layers_per_block=1, norm_num_groups=2, attention_head_dim=4, **blocks).eval()
 
 
 def lora(**options):
