@@ -10,6 +10,7 @@ from mhc_compile.checkpoint.saving import save
 from mhc_compile.distributed.initialization import initialize
 from mhc_compile.distributed.stages import Stage
 from mhc_compile.errors import MHCError, MHCWarning
+from mhc_compile.model.groups import param_groups
 from mhc_compile.model.mixers import named_parameters
 from mhc_compile.preparation import prepare
 from mhc_compile.removal import remove
@@ -18,20 +19,24 @@ if TYPE_CHECKING:
     from mhc_compile.diagnosis import Diagnosis, diagnose
     from mhc_compile.measure import Benchmark, benchmark
     from mhc_compile.report import Report, explain
+    from mhc_compile.tools.compare import Comparison, compare
 
 __all__ = [
     "Benchmark",
+    "Comparison",
     "Diagnosis",
     "MHCError",
     "MHCWarning",
     "Report",
     "Stage",
     "benchmark",
+    "compare",
     "diagnose",
     "explain",
     "initialize",
     "load",
     "named_parameters",
+    "param_groups",
     "prepare",
     "remove",
     "save",
@@ -41,6 +46,8 @@ __all__ = [
 _AT_FIRST_USE = {
     "Benchmark": "measure",
     "benchmark": "measure",
+    "Comparison": "tools.compare",
+    "compare": "tools.compare",
     "Diagnosis": "diagnosis",
     "diagnose": "diagnosis",
     "Report": "report",

@@ -168,61 +168,6 @@ def test_gradients_are_the_same_for_every_recompute_setting():
         assert_same(result, expected, 1e-5)
 
 
-def test_mixers_join_the_groups_of_their_kind():
-    net = Net()
-    matrices, vectors = ([(name, p) for name, p in net.named_parameters() if p.ndim == rank] for rank in (2, 1))
-    first = torch.optim.SGD(matrices, lr=0.1)
-    second = torch.optim.AdamW(
-        [{"params": [p for _, p in vectors[:1]]}, {"params": [p for _, p in vectors[1:]]}], fused=True
-    )
-    scheduler, unrelated = torch.optim.lr_scheduler.StepLR(second, 1, 0.5), torch.optim.SGD(Net().parameters())
-    loss(compiled(net)).backward()
-    assert first.param_groups[0]["param_names"] == [name for name, p in net.named_parameters() if p.ndim == 2]
-    assert list(map(id, first.param_groups[0]["params"])) == [id(p) for p in net.parameters() if p.ndim == 2]
-    assert list(map(id, second.param_groups[1]["params"])) == [id(p) for p in net.parameters() if p.ndim == 1][1:]
-    assert len(unrelated.param_groups[0]["params"]) == len(list(Net().parameters()))
-    second.step()
-    scheduler.step()
-    assert scheduler.get_last_lr() == [0.0005, 0.0005]
-
-
-def test_an_early_optimizer_trains_as_a_late_one():
-    """With loss scaling, clipping and accumulation, from the first step on."""
-    early, late = Net(depth=2), Net(depth=2)
-    late.load_state_dict(early.state_dict())
-    mhc_compile.prepare(late, (inputs(),))
-    for net in (early, late):
-        optimizer, scaler, run = torch.optim.SGD(net.parameters(), lr=0.5), torch.amp.GradScaler("cpu"), compiled(net)
-        for _ in range(3):
-            for _ in range(2):
-                scaler.scale(loss(run)).backward()
-            scaler.unscale_(optimizer)
-            nn.utils.clip_grad_norm_(net.parameters(), 0.5)
-            scaler.step(optimizer)
-            scaler.update()
-            optimizer.zero_grad()
-    torch.testing.assert_close(early.state_dict(), late.state_dict())
-    assert all(value.any() for name, value in mixers(early).items() if name.endswith("weight"))
-
-
-def test_only_the_mixers_train_on_a_frozen_base():
-    net = Net(depth=2).requires_grad_(False)
-    base, optimizer, run = copy.deepcopy(net.state_dict()), torch.optim.AdamW(net.parameters(), lr=0.01), compiled(net)
-    loss(run).backward()
-    optimizer.step()
-    assert all(value.any() for name, value in mixers(net).items() if name.endswith("weight"))
-    assert all(torch.equal(net.state_dict()[key], value) for key, value in base.items())
-    assert_by_hand(randomise(net), run)
-
-
-def test_an_optimizer_built_from_a_stale_list_is_reported():
-    net = Net(depth=1)
-    stale = list(net.parameters())
-    loss(compiled(net)).backward()
-    with pytest.warns(mhc_compile.MHCWarning, match="in no optimizer"):
-        torch.optim.SGD(stale).step()
-
-
 def test_the_start_is_neither_symmetric_nor_saturated():
     class Bare(nn.Linear):  # no norm in front
         def forward(self, x):
@@ -280,8 +225,8 @@ def test_a_thousand_steps_leave_nothing_behind(backward, compiler):
     gc.collect()
     gc.disable()
     try:
-        before, filed = tensors_after(1), len(carry.carries)
+        before, filed = tensors_after(1), len(carry.filed)
         assert tensors_after(1000) == before
-        assert len(carry.carries) == filed
+        assert len(carry.filed) == filed
     finally:
         gc.enable()

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import random
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from mhc_compile.backend import backend
 from mhc_compile.compat import isolation, modules
 from mhc_compile.compat.tensors import tree_leaves
+from mhc_compile.discovery.state import arguments
 from mhc_compile.errors import MHCError
 from mhc_compile.measure import copies
 from mhc_compile.measure.memory import measure_memory
@@ -21,7 +23,6 @@ from mhc_compile.measure.step import Step
 from mhc_compile.measure.timing import Estimate, interleave, time_compile, time_step
 from mhc_compile.options import Options
 from mhc_compile.preparation import prepare
-from mhc_compile.runtime.session import arguments
 
 SECONDS, ROUNDS = 5.0, 5  # the least that the timing takes of each
 PLAIN_EAGER, BASELINE = "plain eager", "plain compiled"
@@ -42,7 +43,7 @@ def benchmark(model: nn.Module, args: Any = (), kwargs: Mapping[str, Any] | None
     if device.type == "meta":
         raise MHCError("A model on the meta device cannot be timed. Build it on a real device, with random weights.")
 
-    with _same_randomness(device), isolation.scratch_graphs():
+    with same_randomness(device), isolation.scratch_graphs():
         steps = _steps(model, args, kwargs, parsed)
         _start_inductor(device)
         compiles = {name: _compile(step) for name, step in steps.items() if name != PLAIN_EAGER}
@@ -84,7 +85,8 @@ def describe(device: torch.device) -> str:
 
 
 def _steps(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options) -> dict[str, Step]:
-    with torch.inference_mode(False):
+    with torch.inference_mode(False), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*an earlier copy of its weights")  # which is the user's own model
         plain = copies.plain_copy(model)
         mixed = prepare(copies.twin(plain), args, kwargs, **copies.mhc_options(model, options))
     probe = Step(plain, plain, args, kwargs, trains=torch.is_grad_enabled())
@@ -118,7 +120,7 @@ def _weight_bytes(model: nn.Module) -> int:
 
 
 @contextlib.contextmanager
-def _same_randomness(device: torch.device) -> Iterator[None]:
+def same_randomness(device: torch.device) -> Iterator[None]:
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
         with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):

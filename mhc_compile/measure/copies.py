@@ -12,7 +12,6 @@ from mhc_compile.errors import MHCError
 from mhc_compile.model.plan import plan_of
 from mhc_compile.options import Options
 from mhc_compile.removal import remove
-from mhc_compile.runtime import guards
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -24,7 +23,7 @@ def plain_copy(model: nn.Module) -> nn.Module:
     try:
         plain = remove(copy.deepcopy(model, memo))
     except (RuntimeError, TypeError) as error:
-        raise MHCError(f"benchmark works on a copy of the model, but copy.deepcopy fails on it: {error}") from error
+        raise MHCError(f"This works on a copy of the model, but copy.deepcopy fails on it: {error}") from error
     _uncompile(plain)
     return plain
 
@@ -33,11 +32,10 @@ def _uncompile(module: nn.Module) -> None:
     own = vars(module).get("forward")
     if modules.is_compiled(own):
         del vars(module)["forward"]
-        vars(module).pop(guards.INNER, None)
     elif isinstance(own, types.FunctionType):  # deepcopy shares functions, so this would run the original
         raise MHCError(
-            f"benchmark works on a copy of the model, but the forward of its {type(module).__name__} has been replaced "
-            "by a function, which cannot be copied. Benchmark the model before that, or use functools.partial."
+            f"This works on a copy of the model, but the forward of its {type(module).__name__} has been replaced "
+            "by a function, which cannot be copied. Give the model as it was before that, or use functools.partial."
         )
     if modules.is_compiled(type(module).forward):
         vars(module).setdefault("forward", types.MethodType(isolation.unwrap_compiled(type(module).forward), module))
