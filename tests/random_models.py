@@ -138,7 +138,12 @@ class Block(nn.Module):
     def __init__(self, draw):
         super().__init__()
         self.form, self.skips = draw.choice(list(FORMS)), False
-        self.f, self.g, self.norm, self.shift = Branch(draw), Branch(draw), nn.LayerNorm(C), nn.Parameter(torch.randn(C))
+        self.f, self.g, self.norm, self.shift = (
+            Branch(draw),
+            Branch(draw),
+            nn.LayerNorm(C),
+            nn.Parameter(torch.randn(C)),
+        )
 
     def forward(self, x):
         return x if self.skips else FORMS[self.form][0](self, x)
@@ -260,7 +265,9 @@ def check(seed):
 
     randomise(model)
     prepared.load_state_dict(model.state_dict())
-    alone = [place for place, (index, *_) in enumerate(model.steps) if [step[0] for step in model.steps].count(index) == 1]
+    alone = [
+        place for place, (index, *_) in enumerate(model.steps) if [step[0] for step in model.steps].count(index) == 1
+    ]
     if alone and draw.random() < 0.3:
         place, itself = draw.choice(alone), draw.random() < 0.5
         for each in (model, prepared):
@@ -292,6 +299,8 @@ if __name__ == "__main__":
             verdicts["right"] += 1
         except Exception as error:
             verdicts["refused" if isinstance(error, mhc_compile.MHCError) else "wrong"] += 1
-            print(seed, list(WAYS)[seed % len(WAYS)], type(error).__name__, " ".join(str(error).split())[:200], flush=True)
+            print(
+                seed, list(WAYS)[seed % len(WAYS)], type(error).__name__, " ".join(str(error).split())[:200], flush=True
+            )
     print(dict(verdicts))
     sys.exit(verdicts["right"] != count)

@@ -60,7 +60,11 @@ class Shadow(TorchFunctionMode):
                     pick = lambda item: self.wide[id(item)][part][index].contiguous() if id(item) in self.wide else item  # noqa: E731
                     return func(*tree_map_only(torch.Tensor, pick, args), **kwargs)
 
-                gates = [again(1, index) for index in range(20)] if name in MOVES and wide[0][1][0].shape == args[0].shape else wide[0][1]
+                gates = (
+                    [again(1, index) for index in range(20)]
+                    if name in MOVES and wide[0][1][0].shape == args[0].shape
+                    else wide[0][1]
+                )
                 after = [again(0, index) for index in range(4)], gates
         for item in tree_leaves(result):
             if isinstance(item, torch.Tensor):
@@ -83,7 +87,9 @@ class Shadow(TorchFunctionMode):
             streams, gates = chain.streams, self.spread(chain)
         chain = Chain.__new__(Chain)
         chain.axis, chain.n = self.axis, 4
-        chain.streams = [gates[i] * sum(branches) + sum(gates[4 + 4 * j + i] * streams[j] for j in range(4)) for i in range(4)]
+        chain.streams = [
+            gates[i] * sum(branches) + sum(gates[4 + 4 * j + i] * streams[j] for j in range(4)) for i in range(4)
+        ]
         chain.read(owner, f"mhc{self.sites[owner]}")
         self.sites[owner] += 1
         return chain.hidden.contiguous(), (chain.streams, self.spread(chain))

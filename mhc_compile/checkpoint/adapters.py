@@ -68,8 +68,6 @@ def keep_only(base: nn.Module, names: Collection[str], merged: Collection[str]) 
         _switch(base, None)
     if removed := [parameter for owner in gone for parameter in parking.discard(base, owner)]:
         optimizers.leave(removed, optimizers.live())
-    if gone and not owners(base):
-        wrappers.unwrap(base)
 
 
 def entries(base: nn.Module, name: str, prefix: str, gathered: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -159,6 +157,7 @@ def _switch(base: nn.Module, owner: str | None) -> None:
             set_trainable(base, False)
         restoring.make_root(base)
         parking.park(base, vars(base).pop(OWNER))
+        wrappers.unwrap(base)
     if owner is not None and owner in parking.owners(base):
         for module in base.modules():
             attach.clear(module)

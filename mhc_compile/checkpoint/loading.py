@@ -39,13 +39,16 @@ def load(model: Model, checkpoint: Mapping[str, Any] | str | os.PathLike[str]) -
     found = restoring.checked(inner, state)
     if saving.BASE_KEY in metadata:
         _check_base(saving.describe_base(inner, parts.planned(found)), metadata[saving.BASE_KEY])
-    if weights := {key: state[plain] for key in own if (plain := modules.plain_path(key)) in state}:
+    weights = {key: state[plain] for key in own if (plain := modules.plain_path(key)) in state}
+
+    def load_weights() -> None:
         try:
             with state_dicts.undone_on_failure(inner, own, weights, strict=False):
                 inner.load_state_dict(weights, strict=False)
         except RuntimeError as error:
             raise MHCError(f"The checkpoint's weights do not fit the model. {error}") from error
-    restoring.restore(inner, found)
+
+    restoring.restore(inner, found, load_weights)
     return model
 
 

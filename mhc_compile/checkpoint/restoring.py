@@ -1,6 +1,7 @@
 """Giving a model the plans and mixers of a checkpoint, in place of those that it has."""
 
-from collections.abc import Collection, Mapping
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from mhc_compile import wrappers
-from mhc_compile.checkpoint import parts
+from mhc_compile.checkpoint import parts, undo
 from mhc_compile.checkpoint.parts import Parts
 from mhc_compile.compat.distributed import is_dtensor
 from mhc_compile.errors import MHCError
@@ -17,7 +18,7 @@ from mhc_compile.model.plan import COVERED, Plan, plan_of
 
 
 def checked(model: nn.Module, state: Mapping[str, Any]) -> Parts:
-    """The entries of a whole checkpoint, once it is certain that ``install`` can take them."""
+    """The entries of a whole checkpoint, once it is certain that ``restore`` can take them."""
     found, existing = parts.gather(model, state), parts.plans(model)
     if found and not parts.planned(found):  # the mixers of a model with the same plan
         for module, own in parts.attached(model).items():
@@ -31,18 +32,20 @@ def check(model: nn.Module, found: Parts, replaced: Mapping[nn.Module, Plan]) ->
     parts.require_whole(model, found)
     for module, plan in replaced.items() if found else ():
         stored = found[module].plan if module in found else None
-        if _layout(stored) != _layout(plan) and any(map(is_dtensor, module.parameters(recurse=False))):
+        if layout(stored) != layout(plan) and any(map(is_dtensor, module.parameters(recurse=False))):
             raise MHCError(
                 "The checkpoint has other mHC sites than the model, whose mixers are sharded and cannot change. "
                 "Call mhc_compile.load on the model before you shard it."
             )
 
 
-def restore(model: nn.Module, found: Parts) -> None:
+def restore(model: nn.Module, found: Parts, load_weights: Callable[[], object] = lambda: None) -> None:
     """Take a whole checkpoint's parts. A plain checkpoint has none, and fresh mixers give its function."""
     if any(plan.slots for plan in parts.planned(found).values()):
-        install(model, found, parts.plans(model))
+        with installing(model, found, parts.plans(model)):
+            load_weights()
     else:
+        load_weights()
         reset(model)
 
 
@@ -52,10 +55,37 @@ def reset(model: nn.Module) -> None:
             _fill(module, name, value, _like(module, model))
 
 
-def install(model: nn.Module, found: Parts, replaced: Collection[nn.Module]) -> None:
-    """Attach checked parts. A module of ``replaced`` that has no part loses its plan."""
-    old, stored = parts.plans(model), parts.planned(found)
-    before = _parameters(model)
+@contextlib.contextmanager
+def installing(model: nn.Module, found: Parts, replaced: Collection[nn.Module]) -> Iterator[None]:
+    """Attach checked parts, around a block that loads the other weights. If that fails, the old plans come back.
+
+    A module of ``replaced`` that has no part loses its plan.
+    """
+    old, before = parts.plans(model), _parameters(model)
+    with undo.on_failure(model):
+        _set_plans(model, found, replaced)
+        after = _parameters(model)
+        added = {parameter: module for parameter, module in after.items() if parameter not in before}
+        live = optimizers.live() if after.keys() != before.keys() else []
+        if added:  # first, since an optimizer may refuse them
+            optimizers.join(model, [(module, parameter) for parameter, module in added.items()], live)
+        try:
+            yield
+        except BaseException:
+            optimizers.leave(added, live)
+            raise
+    optimizers.leave(before.keys() - after.keys(), live)
+    for module, part in found.items():
+        for name, value in part.values.items():
+            _fill(module, name, value, _like(module, model))
+    if parts.plans(model) != old:
+        wrappers.wrap(model)
+        for top in [module for module, plan in parts.planned(found).items() if plan.root] or [model]:
+            cover(top)
+
+
+def _set_plans(model: nn.Module, found: Parts, replaced: Collection[nn.Module]) -> None:
+    old, before, stored = parts.plans(model), _parameters(model), parts.planned(found)
     rooted = any(plan.root for plan in stored.values())
     active = all(plan.active for plan in old.values())
     for module in replaced:
@@ -72,18 +102,8 @@ def install(model: nn.Module, found: Parts, replaced: Collection[nn.Module]) -> 
             parameter = getattr(module, name)
             if parameter not in before and value.dtype == like.dtype:  # mixers that were cast with their model
                 parameter.data = parameter.data.to(like.dtype)
-            _fill(module, name, value, like)
     if not old and not rooted and any(plan.holds_adds for plan in stored.values()):
         make_root(model)
-    if parts.plans(model) != old:
-        wrappers.wrap(model)
-        for top in [module for module, plan in stored.items() if plan.root] or [model]:
-            cover(top)
-    after = _parameters(model)
-    if after.keys() != before.keys():
-        live = optimizers.live()
-        optimizers.leave(before.keys() - after.keys(), live)
-        optimizers.join(model, [(module, item) for item, module in after.items() if item not in before], live)
 
 
 def make_root(model: nn.Module) -> None:
@@ -111,7 +131,7 @@ def _parameters(model: nn.Module) -> dict[nn.Parameter, nn.Module]:
     return {getattr(module, name): module for module in model.modules() for name in mixers.own_names(module)}
 
 
-def _layout(plan: Plan | None) -> list[tuple[str, tuple[tuple[int, ...], ...]]]:
+def layout(plan: Plan | None) -> list[tuple[str, tuple[tuple[int, ...], ...]]]:
     return [(name, mixers.shapes(plan.architecture.rule, width)) for name, _, width in plan.mixers] if plan else []
 
 
@@ -126,7 +146,7 @@ def _set_plan(module: nn.Module, plan: Plan, device: torch.device | str) -> None
     own = plan_of(module)
     if own == plan:
         return
-    if own is None or _layout(own) == _layout(plan):
+    if own is None or layout(own) == layout(plan):
         attach.set_plan(module, plan, device)
         return
     kept = {name: getattr(module, name) for name in mixers.own_names(module)}

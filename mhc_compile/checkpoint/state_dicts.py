@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -18,47 +18,51 @@ from mhc_compile.model.plan import FORMAT_KEY, PLAN_KEY, Plan, plan_of
 
 
 def load(model: nn.Module, state: Mapping[str, Any], strict: bool, copy_in: Callable[[Mapping[str, Any]], Any]) -> Any:
-    """``copy_in`` is torch's own load. It gets the weights first, so that its errors come before any new plan."""
-    inner = saving.require_module(model, "load_state_dict")
-    own = {key: value for key, value in model.state_dict(keep_vars=True).items() if not parts.is_plan_entry(key)}
+    """``copy_in`` is torch's own load."""
+    inner, own = saving.require_module(model, "load_state_dict"), _tensors(model)
     weights = parts.without_entries(state)
     if weights and own.keys().isdisjoint(weights):
         return copy_in(state)  # under other names no weight is loaded, and torch says so
 
-    # torch.distributed.checkpoint puts a wrapper's prefix only on the keys that the model has as parameters.
-    prefix = "" if inner is modules.unwrap(model) else "module."
-    plain = {key: modules.plain_path(key).removeprefix(prefix) for key in (*own, *parts.entries(state))}
-    entries = parts.within(inner, {plain[key]: value for key, value in parts.entries(state).items()})
-    found = parts.gather(inner, _paired(entries))
-    if parts.planned(found):
-        _require_same_parked(own, state)
-    paths, given = parts.by_path(inner), {id(own[key]) for key in own.keys() & weights.keys()}
-    owners = {key: paths[parts.owner_path(plain[key])] for key in parts.entries(own)}
+    def plain(key: str) -> str:
+        """torch.distributed.checkpoint puts a wrapper's prefix only on keys that the model has as parameters."""
+        return modules.plain_path(key).removeprefix("" if inner is modules.unwrap(model) else "module.")
 
     def is_given(module: nn.Module) -> bool:
         """Whether the checkpoint has all of the module's other weights."""
         others = [item for name, item in module.named_parameters() if not parts.is_entry(name)]
         return bool(others) and all(id(item) in given for item in others)
 
-    replaced, plain_roots = _replaced(inner, found, is_given), []
-    if replaced is not None:
-        restoring.check(inner, found, replaced)
-    else:
-        roots = (module for module, plan in parts.plans(inner).items() if plan.root)
-        plain_roots = [root for root in roots if is_given(root) and found.keys().isdisjoint(root.modules())]
-    taken = {key for key in state if plain.get(key) in entries and (replaced is not None or parts.is_plan_entry(key))}
-    later = {*(replaced or ()), *(module for root in plain_roots for module in root.modules())}
-    passed = OrderedDict((key, value) for key, value in state.items() if key not in taken)
-    passed.update({key: own[key] for key, module in owners.items() if module in later})  # so that none is missing
-    vars(passed).update(getattr(state, "__dict__", {}))  # the modules' versions
+    def copy_but(taken: Collection[str], later: Collection[nn.Module]) -> Any:
+        """The mixers of ``later`` are filled afterwards, and must not count as missing."""
+        now, paths = _tensors(model), parts.by_path(inner)
+        passed = OrderedDict((key, value) for key, value in state.items() if key not in taken)
+        passed.update({key: now[key] for key in parts.entries(now) if paths[parts.owner_path(plain(key))] in later})
+        vars(passed).update(getattr(state, "__dict__", {}))  # the modules' versions
+        with undone_on_failure(model, now, passed, strict):
+            return copy_in(passed)
 
-    with undone_on_failure(model, own, passed, strict):
-        result = copy_in(passed)
-    if replaced is not None:
-        restoring.install(inner, found, replaced)
-    for root in plain_roots:
+    given = {id(own[key]) for key in own.keys() & weights.keys()}
+    entries = parts.within(inner, {plain(key): value for key, value in parts.entries(state).items()})
+    keys = {key for key in parts.entries(state) if plain(key) in entries}
+    found = parts.gather(inner, _paired(entries))
+    if parts.planned(found):
+        _require_same_parked(own, state)
+    if (replaced := _replaced(inner, found, is_given)) is not None:
+        restoring.check(inner, found, replaced)
+        with restoring.installing(inner, found, replaced):
+            return copy_but(keys, found)
+
+    roots = (module for module, plan in parts.plans(inner).items() if plan.root)
+    reset = [root for root in roots if is_given(root) and found.keys().isdisjoint(root.modules())]  # plain weights
+    result = copy_but(set(filter(parts.is_plan_entry, keys)), {item for root in reset for item in root.modules()})
+    for root in reset:
         restoring.reset(root)
     return result
+
+
+def _tensors(model: nn.Module) -> dict[str, Any]:
+    return {key: value for key, value in model.state_dict(keep_vars=True).items() if not parts.is_plan_entry(key)}
 
 
 def _paired(entries: Mapping[str, Any]) -> dict[str, Any]:

@@ -13,7 +13,9 @@ _TABLES = (dict, OrderedDict, list, set)
 
 
 @contextlib.contextmanager
-def on_failure(model: nn.Module, tensors: Iterable[Tensor] = (), errors: type[Exception] = Exception) -> Iterator[None]:
+def on_failure(
+    model: nn.Module, tensors: Iterable[Tensor] = (), errors: type[BaseException] = BaseException
+) -> Iterator[None]:
     """Put back each module's attributes, children, parameters and hooks, and the values of ``tensors``."""
     tables: list[Any] = [vars(module) for module in model.modules()]
     tables += [value for table in tables for value in table.values() if type(value) in _TABLES]

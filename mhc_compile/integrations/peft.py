@@ -133,6 +133,8 @@ def _follow(model: Any, before: _Status, was: tuple[str | None, bool] | None, fl
         for module in parts.plans(model).keys() - set(base.modules()):
             if not mixers.own_names(module):
                 attach.clear(module)
+    if was is None or was[0] != owner:
+        (wrappers.wrap if parts.plans(model) else wrappers.unwrap)(model)
 
 
 def followed(original: Original, model: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -148,7 +150,7 @@ def receiving(model: Any, name: str, state: Mapping[str, Any]) -> Iterator[None]
     with following(model):
         yield
         adapters.give(base, name, found)
-    if found:
+    if found:  # the adapter may have been the owner before, of other sites
         wrappers.wrap(model)
 
 

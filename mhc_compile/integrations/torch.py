@@ -1,5 +1,6 @@
 """``load_state_dict``, which has no hook on a plain model, and ``torch.distributed.checkpoint``."""
 
+import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -77,14 +78,15 @@ def _load_in_place(original: Original, state_dict: Any, storage_reader: Any, *ar
             plan, _ = encoding.decode(entries[prefix + FORMAT_KEY], entries[prefix + PLAN_KEY], prefix[:-1])
             part = {module: parts.Part(prefix[:-1], plan)}
             parts.require_same_architecture(part, [own])
-            if [name for name, _, _ in plan.mixers] != [name for name, _, _ in own.mixers]:
+            if restoring.layout(plan) != restoring.layout(own):
                 raise MHCError(f"The checkpoint has other mHC sites in '{prefix[:-1]}' than the model has. {_FIX}")
             changes.update(part)
-    result = original(state_dict, storage_reader, *args, **kwargs)
     inner = {item for module in changes for item in module.modules() if item is not module}
-    for top in changes.keys() - inner:
-        restoring.install(top, {item: changes[item] for item in top.modules() if item in changes}, ())
-    return result
+    with contextlib.ExitStack() as stack:
+        for top in changes.keys() - inner:
+            below = {item: changes[item] for item in top.modules() if item in changes}
+            stack.enter_context(restoring.installing(top, below, ()))
+        return original(state_dict, storage_reader, *args, **kwargs)
 
 
 def _set_model_state(

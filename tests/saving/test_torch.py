@@ -97,6 +97,19 @@ def test_a_failed_load_changes_nothing(fault, prepared, trained):
         net.load_state_dict(spoil(trained.state_dict()))
 
 
+def test_a_failed_load_leaves_the_optimizers_as_they_were(trained):
+    net = Net(depth=2)
+    optimizer = torch.optim.Adam(net.parameters())
+    with pytest.raises(RuntimeError, match="Unexpected"):
+        net.load_state_dict({**trained.state_dict(), "other": torch.zeros(1)})
+    assert list(map(id, optimizer.param_groups[0]["params"])) == list(map(id, net.parameters()))
+    net = Net(depth=2)
+    optimizer = torch.optim.Muon(item for item in net.parameters() if item.ndim == 2)
+    for load in (nn.Module.load_state_dict, mhc_compile.load):
+        with untouched(net), pytest.raises(MHCError, match="fits no optimizer"):
+            load(net, trained.state_dict())
+
+
 def test_mixers_without_a_plan_are_not_dropped(trained):
     with untouched(net := Net(depth=2)), pytest.raises(MHCError, match="not their plan"):
         net.load_state_dict(dict(trained.named_parameters()), strict=False)
