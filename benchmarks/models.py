@@ -126,3 +126,17 @@ class _LlamaMLP(nn.Module):
 def llama_blocks(layers: int, width: int, length: int) -> Stack:
     """Blocks in Llama 3's proportions, with no embedding and no head."""
     return Stack(width, (part for _ in range(layers) for part in (_LlamaAttention(width, length), _LlamaMLP(width))))
+
+
+class BlendedGPT(GPT):
+    """A GPT that blends its embedding into every block's input, by two learned scalars."""
+
+    def __init__(self, layers: int, width: int, context: int) -> None:
+        super().__init__(layers, width, heads=max(1, width // 64), context=context)
+        self.keep, self.blend = nn.Parameter(torch.ones(layers)), nn.Parameter(torch.full((layers,), 0.1))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        x = start = self.tokens(tokens) + self.positions(torch.arange(tokens.shape[1], device=tokens.device))
+        for index, block in enumerate(self.blocks):
+            x = block(self.keep[index] * x + self.blend[index] * start)
+        return self.head(self.norm(x))

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import comparisons, targets
+from benchmarks import comparisons, eager, targets
 from benchmarks.records import Result
 from benchmarks.setting import Setting
 from mhc_compile.compat import dynamo
@@ -30,6 +30,10 @@ ROWS = {
     "cpu-step": Row(targets.cpu_step, "targets", "cpu"),
     "cpu-scaling": Row(targets.cpu_scaling, "targets", "cpu"),
     "cpu-decode": Row(targets.cpu_decode, "targets", "cpu"),
+    "cpu-blended-step": Row(targets.cpu_blended_step, "targets", "cpu"),
+    "cpu-eager-step": Row(eager.step, "targets", "cpu"),
+    "cpu-generate": Row(eager.generation, "targets", "cpu"),
+    "cpu-eager-memory": Row(eager.memory, "targets", "cpu"),
     "gpu-connection": Row(targets.gpu_connection, "targets", "cuda"),
     "gpu-llama-4096": Row(partial(targets.gpu_llama, width=4096, most=10), "targets", "cuda"),
     "gpu-llama-7168": Row(partial(targets.gpu_llama, width=7168, most=6.7), "targets", "cuda"),

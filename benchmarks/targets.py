@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import contestants
+from benchmarks import contestants, models
 from benchmarks.comparisons import start_inductor
 from benchmarks.contestants import OURS, PLAIN, STUBS, Build, Workload
 from benchmarks.peers import BY_HAND, LIGER
@@ -58,6 +58,25 @@ def cpu_step(setting: Setting) -> Result:
     layers, tokens, width = setting.size((6, 1024, 768), (1, 16, 16))
     where = f"GPT step, C = {width}, {tokens} tokens, {layers} layers"
     return _overhead(contestants.gpt(setting, layers, (1, tokens), width), where, 6.7, 60, 13)
+
+
+def cpu_blended_step(setting: Setting) -> Result:
+    layers, tokens, width = setting.size((6, 1024, 768), (2, 16, 16))
+    ordinary = contestants.gpt(setting, layers, (1, tokens), width)
+    blended = Workload(setting, models.BlendedGPT(layers, width, tokens), ordinary.args)
+    builds = {PLAIN: ordinary.plain, OURS: ordinary.ours, "blended": blended.plain, "blended, ours": blended.ours}
+    run = race(setting, builds, 120, 21)
+    usual, own = (
+        percent_over(run.total(ours), run.total(plain)) for plain, ours in ((PLAIN, OURS), ("blended", "blended, ours"))
+    )
+    figures = [
+        Figure(
+            "Overhead against the ordinary GPT's", statistics.median(own) / statistics.median(usual), "×", at_most=1.5
+        ),
+        Figure.of("Time over the plain model, with blends", own, "%"),
+        Figure.of("Time over the plain model, without", usual, "%"),
+    ]
+    return Result(f"GPT step with blends, C = {width}, {tokens} tokens, {layers} layers", figures, rounds=len(own))
 
 
 def cpu_decode(setting: Setting) -> Result:

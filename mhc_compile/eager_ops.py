@@ -27,8 +27,9 @@ class _Step(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
         # A vectorised Jacobian sends batches of gradients, which have no memory that a kernel could read.
-        batched = any(seed is not None and tensors.storage_id(seed) is None for seed in seeds)
-        return None, None, None, *ops.gradients(ctx, None if batched else ops.run_backward, *seeds[:3])
+        given = [seed if seed is None else tensors.arrived(seed) for seed in seeds[:3]]
+        plain = all(seed is None or (tensors.is_concrete(seed) and tensors.storage_id(seed)) for seed in given)
+        return None, None, None, *ops.gradients(ctx, ops.run_backward if plain else None, *given)
 
 
 def _step(

@@ -49,8 +49,8 @@ class Trial:
             if key not in _captures:
                 _captures[key] = dynamo.capture(wrappers.new_entry(key), backend.without_compiler)
         with contextlib.ExitStack() as around:
-            around.callback(lambda: [change.undo() for change in reversed(self.changes)])
             around.enter_context(state.preserved(model, (args, kwargs), training=False))
+            around.callback(lambda: [change.undo() for change in reversed(self.changes)])
             around.enter_context(dynamo.no_recompile_limit() if compiled else frames.uncompiled())
             args, kwargs = state.private_copy(args, kwargs)
             function, args = (_captures[key], (model, *args)) if compiled else (model, args)

@@ -92,6 +92,7 @@ def wrap_method(module: nn.Module, name: str) -> None:
 
 def wrap(model: nn.Module) -> None:
     """Wrap the modules that hold sites, those above them, and the branches. Call it after the plans change."""
+    Wrapped.generation = object()
     around: set[nn.Module] = set()
     _collect(model, around)
     plans = [(module, plan) for module in model.modules() if (plan := plan_of(module)) and plan.holds_adds]

@@ -46,6 +46,7 @@ _CLAMP = {"clamp", "clip", "clamp_min", "clamp_max", "nan_to_num"}
 _INDEXED = re.compile(r"masked_(fill|scatter)|index_(put|add|copy|fill)|(\w+_)?scatter(_add)?|copy|fill|zero|setitem")
 _NORM = {"layer_norm", "rms_norm", "normalize"}
 _REDUCTION = {"mean", "var", "std", "var_mean", "std_mean", "sum", "norm", "linalg_norm", "linalg_vector_norm"}
+STATISTICS = _NORM | _REDUCTION
 _ACTIVATION = re.compile(
     r".*[ers]lu6?|gelu|silu|mish|hard\w+|soft(plus|sign|shrink)|log_?sigmoid|tanhshrink|_?threshold"
 )

@@ -58,23 +58,18 @@ class Compilation:
         self.with_backward = torch.is_grad_enabled() or any(map(dynamo.sets_grad, self.captured.body))
         self._repeat: Repeat | None = None
         self._grown = False
-        self._refusal: tuple[Layout | None, MHCError] | None = None  # of this layout, or with None, of the graph
 
         called, inputs = self.captured.read(frame.locals)
         bound: Binding | MHCError
-        layout = None
         try:
             if self._expose(context, called, [item for item, _ in frame.modules().values()]):
                 frame.restart()
-            layout = Layout()  # a refusal of the match itself is found again by each call
             bound = self._bind(context, called, inputs, first=True)
-            layout = bound.layout
-            for connection in layout.connections if layout else ():
+            for connection in bound.layout.connections if bound.layout else ():
                 device = nodes.device(connection.candidate.add)
                 kernels.require(connection.tuning.kernels, connection.rule, device, stream_dtype(connection))
         except MHCError as error:
             bound, context.call.outside.notes["found"] = error.with_traceback(None), True
-            self._refusal = None if layout == Layout() else (layout, bound)
         if self._grown:
             frame.restart()  # Dynamo guards on what attaching changes, so this spares the second call a recompile
         if isinstance(bound, Binding) and bound.layout is not None:
@@ -84,6 +79,7 @@ class Compilation:
             self._flows = Flows(self.captured.found, inputs.keys(), bound.sites)
             self._compiled = self._build(bound.layout, examples, compiler)
             decisions.log(self.describe(bound), self.after)
+        self._refused = isinstance(bound, MHCError)
         frame.guard(self._guard, "mhc: the modules' plans, their mixers and the incoming streams fit this graph")
         _pending.call = self, bound
 
@@ -137,14 +133,14 @@ class Compilation:
             self._grown = True
 
     def _guard(self, scope: dict[str, Any]) -> bool:
+        if self._refused:  # Dynamo tries a new graph's guards before its first call
+            return True
         paused = modes.pause()
         try:
             context, (called, inputs) = stack.current(), self.captured.read(scope)
             bound: Any = self._repeat and self._repeat.again(context, called, inputs.values())
             if not bound:
                 bound = self._bind(context, called, inputs, first=False)
-                if self._refusal is not None and self._refusal[0] in (None, bound.layout):
-                    raise MHCError(*self._refusal[1].args)
                 if bound.layout is not None and bound.layout != self.layout:
                     return False
                 self._repeat = Repeat.of(bound)
@@ -197,6 +193,7 @@ class Compilation:
                 "or guard_filter_fn on a model with mixers."
             )
         if isinstance(bound, MHCError):
+            self._refused = False
             raise bound
         paused = modes.pause()
         try:

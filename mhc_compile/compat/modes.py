@@ -30,8 +30,10 @@ def is_on() -> bool:
 
 def pause() -> tuple[Mode, int] | None:
     """Take our mode off the stack, wherever it lies. Returns what ``resume`` needs."""
-    index = position()
-    if index is None:
+    top = _len_torch_function_stack() - 1
+    if top >= 0 and isinstance(_get_function_stack_at(top), Mode):
+        return _pop_torch_function_stack(), 0
+    if (index := position()) is None:
         return None
     *above, mode = (_pop_torch_function_stack() for _ in range(_len_torch_function_stack() - index))
     for other in reversed(above):
@@ -40,7 +42,9 @@ def pause() -> tuple[Mode, int] | None:
 
 
 def resume(paused: tuple[Mode, int] | None) -> None:
-    if paused is not None:
+    if paused is not None and not paused[1]:
+        push(paused[0])
+    elif paused is not None:
         above = [_pop_torch_function_stack() for _ in range(paused[1])]
         for mode in (paused[0], *reversed(above)):
             push(mode)

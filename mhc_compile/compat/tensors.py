@@ -51,8 +51,13 @@ def placement(tensor: Tensor) -> object:
 
 def is_concrete(tensor: Tensor) -> bool:
     """Whether it is an ordinary tensor, and not one that a tracer or a function transform stands in with."""
-    plain = type(local(tensor)) in (Tensor, torch.nn.Parameter)
+    plain = type(tensor) in (Tensor, torch.nn.Parameter)
     return plain and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def arrived(tensor: Tensor) -> Tensor:
+    """The result of a collective that may still be under way, as an ordinary tensor. Any op waits for it."""
+    return tensor.clone() if hasattr(tensor, "trigger_wait") else tensor
 
 
 def same_view(one: Tensor, other: Tensor) -> bool:

@@ -150,9 +150,9 @@ class Grower(NamedTuple):
             or "tried" in first.notes
         ):
             return False
-        if WRAPPED in vars(first.module) or first.options.architecture.get("streams") == 1:
-            return False
         first.notes["tried"] = True
+        if any(map(plan_of, first.module.modules())) or first.options.architecture.get("streams") == 1:  # type: ignore[union-attr]
+            return False
         return not search.is_distributed(context.call) and self.grow(first, context, head_of)
 
 

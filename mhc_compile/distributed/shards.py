@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from mhc_compile.compat import tensors
 from mhc_compile.compat.distributed import is_dtensor
 from mhc_compile.passes import nodes, regions
 from mhc_compile.passes.detect import Detection
@@ -49,9 +50,9 @@ def local(value: Tensor) -> Tensor:
 
 def shard_like(trunk: Any, axis: int, *values: Tensor) -> Sequence[Tensor]:
     """This rank's part of tensors that have the token axes of ``trunk`` first."""
-    if type(trunk) is Tensor or not is_dtensor(trunk):
-        return values
-    return [to_shard(_placing(_token_placements(trunk, axis))(value)) for value in values]
+    if type(trunk) is not Tensor and is_dtensor(trunk):
+        values = tuple(to_shard(_placing(_token_placements(trunk, axis))(value)) for value in values)
+    return [value if type(value) is Tensor else tensors.arrived(value) for value in values]
 
 
 def from_shard(shard: Tensor, like: Any, axis: int, others: tuple[int, ...]) -> Any:

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor, nn
 
-from mhc_compile.compat import modules, tensors
+from mhc_compile.compat import modes, modules, tensors
 from mhc_compile.definition import Rule, coefficient_dtype
 from mhc_compile.errors import MHCError
 from mhc_compile.model.plan import OUTSIDE, Slot, plan_of
-from mhc_compile.runtime import carry, values
+from mhc_compile.runtime import carry, stack, values
 from mhc_compile.runtime.carry import Carry, Head
 from mhc_compile.runtime.matching import Site
 
@@ -46,6 +46,7 @@ class Stage(nn.Module):
         return self._send(output) if self._outgoing else output
 
     @torch.compiler.disable
+    @modes.only(None)
     def _receive(self, args: Sequence[Any]) -> Sequence[Any]:
         own = len(args) - 2 * len(self._incoming)
         for count, (position, slot, rule) in enumerate(self._incoming):
@@ -65,9 +66,11 @@ class Stage(nn.Module):
             kinds = frozenset(slot.trunk or ())
             head = Head(slot.chain, position, slot.axis, slot.width, rule, object(), {}, next(values.serials), kinds)
             carry.send(hidden, Carry(head, streams, gates, hidden))
+            stack.current().tape.entries.pop(id(hidden), None)
         return args[:own]
 
     @torch.compiler.disable
+    @modes.only(None)
     def _send(self, output: Any) -> tuple[Any, ...]:
         outputs = list(output) if isinstance(output, tuple | list) else [output]
         extra: list[Tensor] = []

@@ -7,26 +7,34 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mhc_compile.compat import frames, modes, modules, tensors
+from mhc_compile.compat import frames, modes, modules
 from mhc_compile.compat.frames import set_eval_frame
 from mhc_compile.discovery import methods
-from mhc_compile.eager import early, following
+from mhc_compile.distributed import fsdp
+from mhc_compile.eager import early, following, inference
+from mhc_compile.eager.inference import Block
 from mhc_compile.eager.runner import Runner
 from mhc_compile.errors import MHCError
 from mhc_compile.model.plan import WRAPPED, Wrapped, plan_of
 from mhc_compile.runtime import carry, stack
 from mhc_compile.runtime.matching import Match
 from mhc_compile.runtime.stack import Arguments, Context
-from mhc_compile.runtime.tape import Tape, summary
+from mhc_compile.runtime.tape import Tape
 
 Function = Callable[..., Any]
 
 
 def call(runner: Runner, module: nn.Module, function: Function, arguments: Arguments, callback: Any) -> Any:
     """Run a wrapped method. ``callback`` is Dynamo's, which is on only while the model's own code runs."""
-    paused = modes.pause()
+    paused, block = modes.pause(), inference.current.block
     try:
+        inference.current.block = None
         wrapped: Wrapped = vars(module).get(WRAPPED) or Wrapped()
+        infers = paused is not None and callback is None and not module.training and not torch.is_grad_enabled()
+        if block is not None:
+            if infers and wrapped.opaque.get(inference.form(arguments)) and block.has_branch(module):
+                return block.branch(module, function, arguments)
+            block.context.tape.catch_up()
         context = stack.current().enter(module, arguments)
         if context.tape.log is not None:
             return _run(context, function, arguments, callback, paused)
@@ -34,10 +42,13 @@ def call(runner: Runner, module: nn.Module, function: Function, arguments: Argum
             _require_owner(module, context, paused is not None)
         if wrapped.around_sites:
             return _around_sites(runner, module, function, arguments, callback, context, paused)
-        if paused is None or callback is not None or module.training or torch.is_grad_enabled():
-            return _run(context, function, arguments, callback, paused)
-        return _branch(wrapped, function, arguments, context, paused)
+        sites = context.tape.sites
+        result = _run(context, function, arguments, callback, paused)
+        if infers:
+            inference.observe_branch(wrapped, arguments, context, result, sites)
+        return result
     finally:
+        inference.current.block = block
         modes.resume(paused)
 
 
@@ -72,15 +83,23 @@ def _around_sites(
     if outermost and plan is not None and plan.root:
         context = context._replace(tape=Tape(observer=context.tape.observer))  # nothing is kept between its passes
     tape, before = context.tape, context.tape.early
-    if Match().holder(this) is this and "begun" not in this.notes:
+    holder = Match().holder(this)
+    if holder is this and "begun" not in this.notes:
         this.notes["begun"], tape.early = True, early.begin(module, arguments, context)
     holds = plan is not None and plan.holds_adds
-    if holds and following.is_watched(context):
-        following.settle_all((arguments.args, arguments.kwargs), context)
+    if holds and torch.is_grad_enabled():
+        if following.is_watched(context):
+            following.settle_all((arguments.args, arguments.kwargs), context)
+    elif holds and callback is None and not module.training and Block.suits(context, wrapped := vars(module)[WRAPPED]):
+        inference.current.block = Block(context, holder, plan, wrapped)  # type: ignore[arg-type]
     try:
         result = _run(context, function, arguments, callback, paused or (runner, 0))
     finally:
-        tape.early = before
+        tape.early, inference.current.block = before, None
+    if tape.noted:
+        if isinstance(result, Tensor) and id(result) in tape.entries:
+            tape.noted.clear()
+        tape.catch_up()
     if (
         holds
         and arguments.method in ("forward", *plan.methods)
@@ -90,50 +109,28 @@ def _around_sites(
     if plan is not None and plan.ends_chains and this.parent is this.outside and not following.is_watched(context):
         carry.end_pass(this.token)
     elif holds or outermost:
+        if not outermost and not torch.is_grad_enabled() and following.is_settled(result, context):
+            return result
         following.settle_all(result, context)
-        if outermost and torch.is_inference_mode_enabled():
-            return _with_versions(result, context)
+        return _sendable(result, context, outermost)
     return result
 
 
-def _with_versions(result: Any, context: Context) -> Any:
-    """A hidden state that leaves the recorder must be an ordinary tensor, so that an in-place edit is noticed."""
+def _sendable(result: Any, context: Context, outermost: bool) -> Any:
+    """The result, with a copy of each hidden state that could not go on as it is."""
     if type(result) is tuple:
-        return tuple(_with_versions(item, context) for item in result)
-    streams = following.streams_behind(result, context) if isinstance(result, Tensor) else None
-    if streams is not None and result.is_inference():
-        with torch.inference_mode(False):
-            result = result.clone()
-        carry.send(result, streams)
-    return result
-
-
-def _branch(wrapped: Wrapped, function: Function, arguments: Arguments, context: Context, paused: Any) -> Any:
-    """In inference, a branch that has shown itself to be layers alone is recorded as one op."""
-    tape, this = context.tape, context.call
-    given = (*arguments.args, *arguments.kwargs.values())
-    key = (*arguments.kwargs, *[item is None or item is False for item in given])
-    if not wrapped.opaque.get(key) or (tape.early is not None and tape.early.unopened) or tape.observer is not None:
-        sites = tape.sites
-        result = _run(context, function, arguments, None, paused)
-        entries = [tape.entry(item, this) for item in tensors.tree_leaves(result) if isinstance(item, Tensor)]
-        plain = (
-            bool(this.active)
-            and tape.sites == sites
-            and not any(entry.held and entry.held.reached for entry in entries)
-        )
-        wrapped.opaque[key] = plain and wrapped.opaque.get(key, True)
+        return tuple([_sendable(item, context, outermost) for item in result])
+    entry = context.tape.entries.get(id(result))
+    if entry is None or entry.held is None or (streams := entry.held.carry) is None:
         return result
-    inputs = [item for value in given for item in (value if type(value) in (tuple, list) else [value])]
-    history = [tape.entry(item, this).value for item in inputs if isinstance(item, Tensor)]
-    result = stack.within(context, function, *arguments.args, **arguments.kwargs)
-    for item in (
-        result if type(result) is tuple else [result] if isinstance(result, Tensor) else tensors.tree_leaves(result)
-    ):
-        if isinstance(item, Tensor) and not any([item is other for other in inputs]):
-            tape.bind(item, summary(history, item, this, is_layer=True))
-            this.note_layer()
-    return result
+    if outermost and result.is_inference():
+        with torch.inference_mode(False):  # an ordinary tensor, so that an edit outside the recorder is noticed
+            sent = result.clone()
+    elif not result.requires_grad or (sent := fsdp.ahead_of_streams(result, streams.streams, context.call)) is result:
+        return result
+    context.tape.bind_streams(sent, entry.value, streams)
+    carry.send(sent, streams)
+    return sent
 
 
 def _require_owner(branch: nn.Module, context: Context, recorded: bool) -> None:

@@ -18,7 +18,7 @@ from mhc_compile.eager import following, sites
 from mhc_compile.eager.following import TapeWeaver
 from mhc_compile.errors import MHCError
 from mhc_compile.model import scope
-from mhc_compile.model.plan import WRAPPED, plan_of
+from mhc_compile.model.plan import WRAPPED, Wrapped, plan_of
 from mhc_compile.passes import streams, trunk
 from mhc_compile.runtime import matching, values
 from mhc_compile.runtime.calls import Call
@@ -76,14 +76,17 @@ def _survey(module: nn.Module, arguments: Arguments, context: Context) -> Survey
 
 def begin(module: nn.Module, arguments: Arguments, context: Context) -> "Early | None":
     """The state for a forward pass of this module, if any of its plan is of format 1."""
-    chains = {slot.chain for _, plan in scope.members(module) for slot in plan.slots if slot.early and plan.active}
-    if not chains:
+    wrapped = vars(module)[WRAPPED]
+    if wrapped.scanned is not Wrapped.generation:
+        wrapped.early = {slot.chain for _, plan in scope.members(module) for slot in plan.slots if slot.early}
+        wrapped.scanned = Wrapped.generation
+    if not wrapped.early:
         return None
     kinds = [getattr(item, "ndim", type(item).__name__) for item in (*arguments.args, *arguments.kwargs.values())]
-    surveys, key = vars(module)[WRAPPED].surveys, (arguments.method, *arguments.kwargs, *kinds)
+    surveys, key = wrapped.surveys, (arguments.method, *arguments.kwargs, *kinds)
     if key not in surveys:
         surveys[key] = _survey(module, arguments, context)
-    return Early(surveys[key], chains)
+    return Early(surveys[key], set(wrapped.early))
 
 
 class Early:
@@ -159,7 +162,8 @@ def _read(site: Site, hidden: Tensor, axis: int, observer: Any) -> tuple[Tensor,
         raise MHCError(UNOPENED.format(type(site.owner).__name__))
     dtype = site.tuning.stream_dtype or hidden.dtype
     start = streams.channels_last(hidden, axis).to(dtype).clone(memory_format=torch.contiguous_format)
-    mixer, path = sites.parameters(site.opener, site, hidden.device), sites.kernel_path(site, hidden, dtype)
+    mixer = sites.parameters(site.opener, site, hidden.device)
+    path = sites.kernel_path(site, start, *mixer)
     read, gates, statistics = eager_ops.read(
         streams.copies(start, hidden.ndim, site.rule.streams), mixer, site.rule, path
     )

@@ -140,6 +140,11 @@ def settle(tensor: Tensor, context: Context) -> Carry | None:
     return streams
 
 
+def is_settled(result: Any, context: Context) -> bool:
+    entry = context.tape.entries.get(id(result))
+    return entry is not None and entry.held is not None and entry.held.carry is not None
+
+
 def settle_all(result: Any, context: Context) -> None:
     for item in [result] if isinstance(result, Tensor) else tensors.tree_leaves(result):
         if isinstance(item, Tensor):

@@ -1,30 +1,33 @@
 """The recorder that runs the mHC model: at each add it asks the detector and the plan, and runs the site."""
 
 import functools
+import sys
 from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
-from mhc_compile.compat import tensors
+from mhc_compile.compat import frames, tensors
 from mhc_compile.discovery import growth, search
 from mhc_compile.discovery.growth import Change, Grower
-from mhc_compile.eager import early, following, sites
+from mhc_compile.eager import early, following, inference, sites
 from mhc_compile.eager.following import TapeWeaver
 from mhc_compile.errors import MHCError
 from mhc_compile.model.plan import COVERED, Slot, plan_of
-from mhc_compile.runtime import matching, recorder, stack, values
+from mhc_compile.runtime import matching, stack, values
 from mhc_compile.runtime.carry import Carry
 from mhc_compile.runtime.matching import Match, Sighting, Site, Unsearched
 from mhc_compile.runtime.recorder import Recorder
 from mhc_compile.runtime.slices import Slice
 from mhc_compile.runtime.stack import Context
-from mhc_compile.runtime.tape import Held, leaf
+from mhc_compile.runtime.tape import Held, Noted, leaf
 from mhc_compile.runtime.values import Op, Value
 
 _WATCHES = ("requires_grad", "retain_grad", "register_hook")  # these ask for a tensor's gradient
+_noted = functools.partial(tuple.__new__, Noted)  # several times as fast as Noted
 
 
 class _Causal(Match):
@@ -43,6 +46,23 @@ class Runner(Recorder):
         super().__init__()
         self.grower = grower
 
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if is_dynamo_compiling() or (op := values.op_of(func)).is_query:
+            return func(*args, **kwargs)
+        if (block := inference.current.block) is not None:
+            if op.is_add and isinstance(args[-1] if len(args) > 1 else args, Tensor | tuple):
+                if op.may_wait and len(args) == 2 and not kwargs and (read := block.site(*args)) is not None:
+                    return read
+            elif op.may_wait and not (kwargs and (kwargs.get("inplace") or "out" in kwargs)):
+                result = func(*args, **kwargs)
+                block.noted.append(_noted((op, args, kwargs, result, block.context.call)))
+                return result
+            elif kwargs.get("training") is False and values.is_dropout(op):
+                return args[0]
+            block.context.tape.catch_up()
+        return self.record(op, args, kwargs, sys._getframe(1))
+
     def run(self, op: Op, context: Context, args: Sequence[Any], kwargs: dict[str, Any], frame: FrameType) -> Any:
         tape, call = context.tape, context.call
         if op.is_layer and context.options is not None and not call.active:
@@ -59,7 +79,7 @@ class Runner(Recorder):
             if tape.early is not None and tape.early.unopened:
                 args, kwargs = tape.early.operands(value, operands, tape.observer) or (args, kwargs)
             result = op.function(*args, **kwargs)
-            if not recorder.changes_something(op, args, kwargs, result):
+            if not values.changes_something(op, args, kwargs, result):
                 return result
             tape.record(value, operands, parents, result)
             if op.name == "view_as" and parents and parents[0].carry and operands[0] is operands[-1]:
@@ -134,12 +154,17 @@ class Runner(Recorder):
             with Change(context.tape.observer) as change:
                 self.grower.attach(found, [item.module for inner in branch for item in inner.path], change)  # type: ignore[misc]
         match.commit()
+        if site is not None and not torch.is_grad_enabled():
+            inference.remember(site, seen, history)
         if site is None:
             reason = match.declined[-1][1]
             last.is_open = reason in (matching.WAITING, matching.UNPLANNED) and match.is_pending(call)
             if context.tape.observer is not None and reason != matching.WAITING:
                 context.tape.observer.declined(seen, reason)
         return site
+
+
+frames.never_compile(Runner.__torch_function__, nor_callees=True)
 
 
 def _may_hold_sites(context: Context) -> bool:

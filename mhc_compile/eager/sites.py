@@ -8,6 +8,7 @@ from torch import Tensor
 
 from mhc_compile import eager_ops, kernels, ops
 from mhc_compile.compat import checkpointing, modes, modules, tensors
+from mhc_compile.definition import Rule
 from mhc_compile.distributed import ranks, shards
 from mhc_compile.eager.following import TapeWeaver
 from mhc_compile.errors import MHCError
@@ -18,28 +19,43 @@ from mhc_compile.runtime.carry import Carry
 from mhc_compile.runtime.matching import Mixer, Site
 
 
-def parameters(mixer: Mixer, site: Site, device: torch.device) -> list[Tensor]:
-    """A mixer's weight, bias and scale, which must fit the site."""
+def fitting(mixer: Mixer, rule: Rule, width: int, device: torch.device) -> list[Tensor] | None:
+    """A mixer's weight, bias and scale, if they have the shapes and the device that a site needs."""
     owner, name = mixer
-    found = [modules.own_weight(owner, f"{name}_{part}") for part in mixers.PARTS]
-    for part, tensor, shape in zip(mixers.PARTS, found, _shapes(site.rule, site.slot.width), strict=True):
+    found = [modules.own_weight(owner, key) for key in _keys(name)]
+    forms = [None if item is None or item.device != device else item.shape for item in found]
+    return found if forms == _shapes(rule, width) else None
+
+
+def parameters(mixer: Mixer, site: Site, device: torch.device) -> list[Tensor]:
+    found = fitting(mixer, site.rule, site.slot.width, device)
+    for key, shape in zip(_keys(mixer[1]), _shapes(site.rule, site.slot.width), strict=True) if found is None else ():
+        tensor, path = modules.own_weight(mixer[0], key), site.path((mixer[0], key))
         if tensor is None:
-            raise MHCError(f"{site.path(mixer)}_{part} is missing. Reload the model with mhc_compile.load.")
-        if tensor.shape != shape or tensor.device != device:
+            raise MHCError(f"The mixer's parameter {path} is missing. Reload the model with mhc_compile.load.")
+        if (tensor.shape, tensor.device) != (shape, device):
             raise MHCError(
-                f"The mixer {site.path(mixer)}_{part} has shape {tuple(tensor.shape)} on {tensor.device}, but its "
-                f"site needs {shape} on {device}. Move the whole model with model.to(device)."
+                f"The mixer {path} has shape {tuple(tensor.shape)} on {tensor.device}, but its site needs {shape} on "
+                f"{device}. Move the whole model with model.to(device)."
             )
+    assert found is not None
     return found
 
 
-_shapes = functools.cache(mixers.shapes)
+@functools.cache
+def _keys(name: str) -> list[str]:
+    return [f"{name}_{part}" for part in mixers.PARTS]
 
 
-def kernel_path(site: Site, example: Tensor, dtype: torch.dtype) -> str:
-    if modes.is_transformed() or not tensors.is_concrete(tensors.local(example)):
+@functools.cache
+def _shapes(rule: Rule, width: int) -> list[tuple[int, ...]]:
+    return list(mixers.shapes(rule, width))
+
+
+def kernel_path(site: Site, values: Tensor, *others: Tensor) -> str:
+    if modes.is_transformed() or not all(map(tensors.is_concrete, (values, *others))):
         return "definition"
-    return kernels.choose(site.tuning.kernels, example.device, dtype)
+    return kernels.choose(site.tuning.kernels, values.device, values.dtype)
 
 
 def connect(
@@ -51,7 +67,7 @@ def connect(
     """
     candidate, axis, rule, device = site.candidate, site.slot.axis, site.rule, example.device
     dtype = site.tuning.stream_dtype or example.dtype
-    path, found, tape = kernel_path(site, example, dtype), weaver.history.verdict.found, weaver.context.tape
+    found, tape = weaver.history.verdict.found, weaver.context.tape
     used = [site.mixer] if site.opener is None or gates is not None else [site.mixer, site.opener]
     mixer, *opening = ranks.whole_mixers(
         found, [site], {item: parameters(item, site, device) for item in used}
@@ -70,7 +86,7 @@ def connect(
         first = first.clone(memory_format=torch.contiguous_format) if skip is overwritten else first
         values = streams.copies(first, example.ndim, rule.streams)
         if gates is None:
-            _, gates, statistics = eager_ops.read(values, opening[0], rule, path)
+            _, gates, statistics = eager_ops.read(values, opening[0], rule, kernel_path(site, values, *opening[0]))
             if tape.observer is not None:
                 tape.observer.opened(site, opening[0], gates, statistics)
     summands = (weaver.value(item) for term in candidate.split.others for item in term.tensors)
@@ -79,6 +95,7 @@ def connect(
     blend = () if current is None else current.blend(branch)
     if replay and len(ops.each_write(replay[1:])) >= _block_length(site, dtype):
         replay = ()
+    path = kernel_path(site, values, branch, gates, *mixer, *blend)
     written, read, next_gates, statistics = eager_ops.write_read(
         values, branch, gates, mixer, replay, rule, path, *blend
     )

@@ -16,6 +16,7 @@ _DTYPES = {
 }
 
 
+@functools.cache
 def choose(requested: str, device: torch.device, dtype: torch.dtype) -> str:
     """The path that runs streams of this device and dtype under the ``kernels`` option."""
     if requested == "auto":

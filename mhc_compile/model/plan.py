@@ -5,7 +5,7 @@ Each module holds its own part, so copies, pipeline stages and wrapped models ke
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import nn
 
@@ -76,10 +76,15 @@ class Plan:
 class Wrapped:
     """Why a module's methods are wrapped, and what its eager calls have shown."""
 
+    generation: ClassVar[object] = object()  # replaced whenever any model's plans change
+
     methods: tuple[str, ...] = ()
     around_sites: bool = False  # it holds a site, or lies above one
     is_branch: bool = False
     opaque: dict[Any, bool] = field(default_factory=dict)  # by form of arguments: whether it is layers alone
+    plain_sites: dict[int, Any] = field(default_factory=dict)  # by number: the branch and slot of each h + f(h)
+    scanned: object = None  # the generation in which ``early`` was worked out
+    early: set[int] = field(default_factory=set)  # the chains of format 1 in and below it
     surveys: dict[Any, Any] = field(default_factory=dict)  # by form of arguments: how its format-1 chains open
 
 

@@ -46,9 +46,8 @@ class Call:
     def outside(self) -> "Call":
         return self if self.parent is None else self.parent.outside
 
-    def note_layer(self) -> None:
+    def note_layer(self, child: nn.Module | None = None) -> None:
         call: Call | None = self
-        child = None
         while call is not None and child not in call.active:
             call.active.add(child)
             call, child = call.parent, call.module

@@ -99,7 +99,7 @@ def _forget(key: int | None, anchor: weakref.ref[Tensor]) -> None:
 
 def send(tensor: Tensor, carry: Carry) -> None:
     key, base = tensors.storage_id(tensor), tensors.base(tensor)
-    if key is not None and tensors.is_concrete(tensor):
+    if key is not None and tensors.is_concrete(tensors.local(tensor)):
         anchor = base if base.grad_fn is not None or tensor.grad_fn is None else tensor
         reference = weakref.ref(anchor, functools.partial(_forget, key))
         filed[key] = _Filed(carry, _geometry(tensor), tensors.version(tensor), reference)

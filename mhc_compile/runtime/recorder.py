@@ -6,7 +6,6 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from mhc_compile.compat import frames, modes
 from mhc_compile.runtime import stack, values
@@ -21,11 +20,13 @@ class Recorder(modes.Mode):
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling() or (op := values.op_of(func)).is_query:
             return func(*args, **kwargs)
-        frame = sys._getframe(1)
+        return self.record(op, args, kwargs, sys._getframe(1))
+
+    def record(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any], frame: FrameType) -> Any:
         context = stack.of_frame(frame)
         if context.function is None:
             return self.run(op, context, args, kwargs, frame)
-        result = func(*args, **kwargs)
+        result = op.function(*args, **kwargs)
         context.tape.record_inside(context.function, result)
         return result
 
@@ -34,18 +35,9 @@ class Recorder(modes.Mode):
         if op.is_add:
             described[0].position = context.position or stack.position(frame)
         result = op.function(*args, **kwargs)
-        if changes_something(op, args, kwargs, result):
+        if values.changes_something(op, args, kwargs, result):
             context.tape.record(*described, result)
         return result
-
-
-def changes_something(op: Op, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> bool:
-    """Whether an op made or edited a tensor. A cast to the same dtype returns its input, and does neither."""
-    if isinstance(result, Tensor):
-        return not args or result is not args[0] or op.in_place or bool(kwargs.get("inplace")) or "out" in kwargs
-    if isinstance(result, tuple | list):
-        return any([isinstance(item, Tensor) for item in result])
-    return op.name == "setitem"
 
 
 frames.never_compile(Recorder.__torch_function__, nor_callees=True)

@@ -7,7 +7,7 @@ only from a site's result to the next layer. Both go when their tensor and all t
 import math
 import operator
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -43,6 +43,16 @@ class Entry(NamedTuple):
     version: int | None
 
 
+class Noted(NamedTuple):
+    """An op, or a whole branch, that has run and is not on the tape yet."""
+
+    op: Op | nn.Module
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    result: Any
+    call: Call
+
+
 class Tape:
     watched: bool | None = None  # whether the model has hooks, once that is known
     log: list[Value] | None = None  # every value, in a dry run
@@ -51,6 +61,7 @@ class Tape:
     def __init__(self, entries: dict[int, Entry] | None = None, observer: Any = None) -> None:
         self.entries = {} if entries is None else entries
         self.observer = observer  # told of each site and graph, for explain and diagnose
+        self.noted: list[Noted] = []
         self.sites = 0  # how many have run
 
     def __del__(self) -> None:
@@ -80,6 +91,9 @@ class Tape:
 
     def entry(self, tensor: Tensor, call: Call) -> Entry:
         found = self.entries.get(id(tensor))
+        if found is None and self.noted:
+            self.catch_up()
+            found = self.entries.get(id(tensor))
         if found is None or found.tensor() is not tensor:
             found = self._meet(tensor, call)
         if (held := found.held) is not None:
@@ -88,6 +102,20 @@ class Tape:
             if held.carry is not None and held.carry.edge is None and tensor.grad_fn is not None:
                 return self._lose(tensor, carry.REENTRANT)
         return found
+
+    def catch_up(self) -> None:
+        noted = self.noted.copy()
+        self.noted.clear()
+        for op, args, kwargs, result, call in noted:
+            if isinstance(op, Op):
+                if values.changes_something(op, args, kwargs, result):
+                    self.record(*self.describe(op, args, kwargs, call), result)
+                continue
+            inputs = [item for item in tensors.tree_leaves((args, kwargs)) if isinstance(item, Tensor)]
+            history, inner = [self.entry(item, call).value for item in inputs], Call(op, call, None)
+            for item in tensors.tree_leaves(result):
+                if isinstance(item, Tensor) and not any(item is other for other in inputs):
+                    self.bind(item, summary(history, item, inner, is_layer=True))
 
     def _lose(self, tensor: Tensor, cause: str) -> Entry:
         held = Held(leaf(tensor))
@@ -125,19 +153,21 @@ class Tape:
 
     def _is_weight(self, tensor: Tensor, call: Call) -> bool:
         """Buffers are plain tensors, and so are parameters under ``functional_call`` and export."""
-        path = call.path
-        if path and path[0].module not in self._weights:
-            self._weights[path[0].module] = modules.plain_weights(path[0].module)  # type: ignore[arg-type, index]
-        return bool(path) and (
-            id(tensor) in self._weights[path[0].module] or modules.owns(call.module, tensor)  # type: ignore[arg-type, index]
-        )
+        path: list[Any] = [outer.module for outer in call.path]
+        if not path or any([modules.owns(module, tensor) for module in path]):
+            return bool(path)
+        if not (tensor.is_floating_point() or tensor.dtype is torch.bool):  # token ids are not worth a search
+            return False
+        if path[0] not in self._weights:
+            self._weights[path[0]] = modules.plain_weights(path[0])
+        return id(tensor) in self._weights[path[0]]
 
     @cached_property
     def _weights(self) -> dict[nn.Module, set[int]]:
         return {}
 
     def describe(
-        self, op: Op, args: Sequence[Any], kwargs: dict[str, Any], call: Call
+        self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], call: Call
     ) -> tuple[Value, list[Tensor], list[Held]]:
         """The value of an op, its tensor operands, and what is held of those that streams may reach."""
         operands: list[Tensor] = []

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -34,6 +34,7 @@ class Op(NamedTuple):
     is_add: bool
     is_layer: bool
     may_be_step: bool
+    may_wait: bool  # it is no layer, draws and changes nothing, and passes values on, so it can be recorded later
     is_query: bool  # it only asks about a tensor
 
 
@@ -50,7 +51,18 @@ def op_of(function: Any) -> Op:
     may_be_step = function in (nodes.edited, nodes.same) or not (is_layer or is_opaque)
     in_place, is_add = nodes.is_in_place(target), name in ("add", "radd", "addcmul")
     is_query = attribute not in _TENSOR_ATTRIBUTES if attribute else _QUERY.fullmatch(name) is not None
-    return Op(function, kind, target, name, attribute, in_place, is_add, is_layer, may_be_step, is_query)
+    harmless = trunk.is_pointwise(name) or name in nodes.VIEWS or name in trunk.STATISTICS
+    may_wait = harmless and may_be_step and not in_place and name not in ("detach", "requires_grad", "getattr")
+    return Op(function, kind, target, name, attribute, in_place, is_add, is_layer, may_be_step, may_wait, is_query)
+
+
+def changes_something(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> bool:
+    """Whether an op made or edited a tensor. A cast to the same dtype returns its input, and does neither."""
+    if isinstance(result, Tensor):
+        return not args or result is not args[0] or op.in_place or bool(kwargs.get("inplace")) or "out" in kwargs
+    if isinstance(result, tuple | list):
+        return any([isinstance(item, Tensor) for item in result])
+    return op.name == "setitem"
 
 
 def is_dropout(op: Op) -> bool:

@@ -67,6 +67,8 @@ CASES = {
     "replicated_dtensor": (Replicate(), False, compile_nothing),
     "sequence_plain": (Shard(1), True, checkpoint_blocks, compile_whole),
     "sequence_plain_with_breaks": (Shard(1), True, break_branches, compile_blocks),
+    "sequence_plain_eager": (Shard(1), True, checkpoint_blocks, compile_nothing),
+    "sequence_dtensor_eager": (Shard(1), False, compile_nothing),
     "sequence_dtensor": (Shard(1), False, compile_whole),
     "batch_dtensor_mixers": (Shard(0), False, replicate_mixers, checkpoint_blocks, compile_blocks),
 }
