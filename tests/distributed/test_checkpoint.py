@@ -1,14 +1,23 @@
 """torch.distributed.checkpoint moves a run between one process and two."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_model_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_model_state_dict,
+    get_state_dict,
+    set_model_state_dict,
+    set_state_dict,
+)
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import mhc_compile
-from tests.by_hand import assert_same
+from mhc_compile.model.plan import PLAN_KEY, plan_of
+from tests.by_hand import assert_same, stored_plan
 from tests.distributed.common import data_parallel, full_batch, prepared, shard
 from tests.models import by_hand, compiled
 
@@ -84,3 +93,20 @@ def refuses_another_plan(wrap):
 @pytest.mark.parametrize("wrap", [compiled, replicated])
 def test_another_architecture_is_refused_behind_a_wrapper(on_two_ranks, wrap):
     on_two_ranks(refuses_another_plan, wrap)
+
+
+def takes_a_broadcast(wrap):
+    source, first = prepared(), torch.distributed.get_rank() == 0
+    for module in source.blocks:
+        plan = plan_of(module)
+        vars(module)[PLAN_KEY] = replace(plan, slots=tuple(replace(slot, early=True) for slot in plan.slots))
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    for net in (mhc_compile.remove(another()), another()):
+        set_model_state_dict(wrap(net), source.state_dict() if first else {}, options=options)
+        assert stored_plan(net) == stored_plan(source)
+        assert_same(get_model_state_dict(net, options=StateDictOptions(full_state_dict=True)), source.state_dict())
+
+
+@pytest.mark.parametrize("wrap", [shard, DDP])
+def test_rank_0_sends_plans_and_new_mixers(on_two_ranks, wrap):
+    on_two_ranks(takes_a_broadcast, wrap)
