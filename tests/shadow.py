@@ -26,7 +26,7 @@ class Shadow(TorchFunctionMode):
         self.summands, self.axis = summands, axis
         self.plain = mhc_compile.remove(copy.deepcopy(model))
         self.owners = {twin: module for twin, module in zip(self.plain.modules(), model.modules(), strict=True)}
-        for name, parameter in model.named_parameters(remove_duplicate=False):
+        for name, parameter in (*model.named_parameters(remove_duplicate=False), *model.named_buffers()):
             if "mhc" not in name:
                 path, _, leaf = name.rpartition(".")
                 setattr(self.plain.get_submodule(path), leaf, parameter)

@@ -76,10 +76,10 @@ class Search(Match):
         example = nodes.example(seen.candidate.add)
         dtype = tuning.stream_dtype or example.dtype
         kernels.require(tuning.kernels, architecture.rule, nodes.device(seen.candidate.add), dtype)
-        if holder.module is not None and not planned and holder not in self.founded:
-            if not any(plan.slots for _, plan in scope.members(model)):
-                self._put(model, replace(self.plan(model) or blank, root=True), holder, seen)
-                self.founded.add(holder)
+        founds = holder.module is not None and not planned and holder not in self.founded
+        if founds and not any(plan.slots for _, plan in scope.members(model)):
+            self._put(model, replace(self.plan(model) or blank, root=True), holder, seen)
+            self.founded.add(holder)
         head = seen.arriving if self._may_continue(seen, holder, blank) else None
         plan = self.plan(owner) or blank
         holding = holding_method(type(owner), nodes.lines(seen.candidate.add)) or "forward"
@@ -133,7 +133,7 @@ class Search(Match):
             axis=axis,
             branch=OUTSIDE if holder.module is None else self._paths[owner].get(called[0].module, "") if called else "",
             trunk=None if head is None else tuple(head.kinds & {"norm"}),
-            turn=plan.slots[ran[0]].turn if ran else max(earlier, default=0),
+            turn=plan.slots[ran[0]].turn if ran and seen.call.module is owner else max(earlier, default=0),
         )
         return replace(slot, waits=self.lookalikes(seen, owner, slot))
 

@@ -81,9 +81,12 @@ class Tape:
     def entry(self, tensor: Tensor, call: Call) -> Entry:
         found = self.entries.get(id(tensor))
         if found is None or found.tensor() is not tensor:
-            return self._meet(tensor, call)
-        if found.version is not None and found.version != tensors.version(tensor):
-            return self._lose(tensor, carry.EDITED)
+            found = self._meet(tensor, call)
+        if (held := found.held) is not None:
+            if found.version != tensors.version(tensor):
+                return self._lose(tensor, carry.EDITED)
+            if held.carry is not None and held.carry.edge is None and tensor.grad_fn is not None:
+                return self._lose(tensor, carry.REENTRANT)
         return found
 
     def _lose(self, tensor: Tensor, cause: str) -> Entry:
@@ -93,6 +96,8 @@ class Tape:
 
     def _meet(self, tensor: Tensor, call: Call) -> Entry:
         """A tensor that no recorded op made: an input, a weight, or an alias that autograd or FSDP2 made."""
+        if nn.parameter.is_lazy(tensor):
+            return Entry(weakref.ref(tensor), Value(None, (), (), (), None, None), None, None)
         if isinstance(tensor, nn.Parameter) or self._is_weight(tensor, call):
             value = leaf(tensor)
             value.static, value.floor = True, math.inf
