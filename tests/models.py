@@ -90,7 +90,8 @@ def assert_by_hand(net, run, x=None, **keywords):
 
 
 def attribute_names(model):
-    return [set(vars(module)) - {"_is_torch_compile"} for module in model.modules()]  # torch.compile's own mark
+    marks = {"_is_torch_compile", "_compile_kwargs"}  # torch.compile's own, and Lightning's once it is imported
+    return [set(vars(module)) - marks for module in model.modules()]
 
 
 @contextlib.contextmanager

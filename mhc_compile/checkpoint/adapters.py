@@ -15,7 +15,7 @@ from mhc_compile.checkpoint import parts, restoring
 from mhc_compile.checkpoint.parts import Part, Parts
 from mhc_compile.compat.distributed import holds_dtensors
 from mhc_compile.errors import MHCError
-from mhc_compile.model import attach, encoding, mixers, optimizers, parking
+from mhc_compile.model import attach, encoding, mixers, optimizers, parking, registry
 from mhc_compile.model.parking import BASE, OWNER
 from mhc_compile.model.plan import PLAN_KEY, Plan
 
@@ -63,7 +63,7 @@ def keep_only(base: nn.Module, names: Collection[str], merged: Collection[str]) 
         _switch(base, heir)
         _set_off(base, False)
         vars(base)[OWNER], gone = BASE, {*gone, BASE}
-        restoring.make_root(base)
+        _take_root(base)
     elif current(base) in gone:
         _switch(base, None)
     if removed := [parameter for owner in gone for parameter in parking.discard(base, owner)]:
@@ -155,7 +155,7 @@ def _switch(base: nn.Module, owner: str | None) -> None:
         _set_off(base, False)
         if previous != BASE:
             set_trainable(base, False)
-        restoring.make_root(base)
+        _take_root(base)
         parking.park(base, vars(base).pop(OWNER))
         wrappers.unwrap(base)
     if owner is not None and owner in parking.owners(base):
@@ -165,6 +165,19 @@ def _switch(base: nn.Module, owner: str | None) -> None:
         vars(base)[OWNER] = owner
         wrappers.wrap(base)
         restoring.cover(base)
+
+
+def _take_root(base: nn.Module) -> None:
+    """Make the base model whole by itself. What was prepared around it, such as PEFT's wrapper, becomes plain."""
+    restoring.make_root(base)
+    inside = set(base.modules())
+    for outer in [model for model in registry.models if model is not base and base in model.modules()]:
+        outside = [module for module in outer.modules() if module not in inside]
+        if not any(map(mixers.own_names, outside)):
+            for module in outside:
+                attach.clear(module)
+            wrappers.unwrap(outer)
+    wrappers.wrap(base)
 
 
 def _set_off(base: nn.Module, off: bool) -> None:

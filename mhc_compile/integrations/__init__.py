@@ -14,6 +14,7 @@ def install() -> None:
             "peft": peft.adapt,
             "accelerate": accelerate.adapt,
             "diffusers.models.modeling_utils": diffusers.adapt_models,
+            "diffusers.training_utils": diffusers.adapt_averages,
             "diffusers.loaders.peft": diffusers.adapt_adapters,
         }
     )

@@ -3,6 +3,7 @@
 import contextvars
 import types
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -13,6 +14,7 @@ from mhc_compile.errors import MHCError
 from mhc_compile.integrations.patching import Original, bind, patch, patch_everywhere
 from mhc_compile.integrations.torch import from_rank_0
 from mhc_compile.model import parking
+from mhc_compile.model.plan import WRAPPED
 
 _arrived = contextvars.ContextVar[dict[str, Any] | None]("mhc_arrived", default=None)
 
@@ -23,6 +25,8 @@ def adapt(accelerate: Any) -> None:
     patch(accelerate.big_modeling, "check_device_map", _check_device_map)
     patch(accelerate.hooks, "named_module_tensors", _offloaded_tensors)
     patch(accelerate.hooks.AlignDevicesHook, "init_hook", _init_hook)
+    for name in ("add_hook_to_module", "remove_hook_from_module"):
+        patch_everywhere(accelerate.hooks, name, _change_hook)
     patch_everywhere(accelerate.utils.other, "extract_model_from_parallel", _unwrap_model)
 
 
@@ -80,6 +84,16 @@ def _init_hook(original: Original, hook: Any, module: nn.Module) -> Any:
         for name, parameter in module.named_parameters(recurse=hook.place_submodules):
             if _stays(name) and not parameter.is_meta:
                 parameter.data = parameter.data.to(hook.execution_device)
+    return result
+
+
+def _change_hook(original: Original, /, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Both go back to the ``forward`` from before the first hook, which drops a wrapper of ours that came later."""
+    later = hasattr(module, "_old_forward") and getattr(module.forward, "func", None) is wrappers.wrapper
+    result = original(module, *args, **kwargs)
+    if later and (wrapped := vars(module).get(WRAPPED)) is not None:
+        vars(module)[WRAPPED] = replace(wrapped, methods=tuple(name for name in wrapped.methods if name != "forward"))
+        wrappers.wrap_method(module, "forward")
     return result
 
 

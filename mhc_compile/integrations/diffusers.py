@@ -5,6 +5,7 @@ its name, so without this package ``from_pretrained`` fails and says why.
 """
 
 import json
+import types
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,10 @@ from torch import nn
 
 from mhc_compile.checkpoint import files, parts, restoring
 from mhc_compile.checkpoint.files import MARK
+from mhc_compile.errors import MHCError
 from mhc_compile.integrations import peft
 from mhc_compile.integrations.patching import Original, bind, patch
+from mhc_compile.model import registry
 
 _QUANTIZATION = "quantization_config"
 
@@ -24,6 +27,10 @@ def adapt_models(module: Any) -> None:
     patch(ConfigMixin, "to_json_string", _write_config)
     patch(ConfigMixin, "_dict_from_json_file", _read_config)
     patch(module.ModelMixin, "_load_pretrained_model", _load_weights)
+
+
+def adapt_averages(module: Any) -> None:
+    patch(module.EMAModel, "save_pretrained", _save_average)
 
 
 def adapt_adapters(module: Any) -> None:
@@ -69,3 +76,30 @@ def _load_weights(original: Original, /, *args: Any, **kwargs: Any) -> Any:
     result = original(*call.args, **call.kwargs)
     restoring.restore(model, found)
     return result
+
+
+def _save_average(original: Original, average: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """It copies its tensors, by position, into a new plain model. That one needs the averaged model's plan."""
+    kind, shapes = average.model_cls, [item.shape for item in average.shadow_params]
+    models = (module for model in registry.models for module in model.modules() if type(module) is kind)
+    sources = [
+        item for item in models if parts.has_mixers(item) and [each.shape for each in item.parameters()] == shapes
+    ]
+    if not sources:
+        return original(average, *args, **kwargs)
+    if len({tuple(parts.plans(source).values()) for source in sources}) > 1:
+        raise MHCError(
+            f"Several {kind.__name__} with different mHC plans fit this EMAModel. Use its copy_to on the model that it "
+            "averages, and save that model."
+        )
+
+    def from_config(config: Any) -> nn.Module:
+        model = kind.from_config(config)
+        restoring.restore(model, restoring.checked(model, sources[0].state_dict()))
+        return model
+
+    average.model_cls = types.SimpleNamespace(from_config=from_config)
+    try:
+        return original(average, *args, **kwargs)
+    finally:
+        average.model_cls = kind

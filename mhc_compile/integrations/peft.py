@@ -15,15 +15,13 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from mhc_compile import wrappers
 from mhc_compile.checkpoint import adapters, files, parts, undo
 from mhc_compile.checkpoint.files import MARK, OLD_FILE
 from mhc_compile.compat import modules
 from mhc_compile.compat.distributed import is_dtensor
 from mhc_compile.errors import MHCError
 from mhc_compile.integrations.patching import Original, bind, patch, patch_everywhere
-from mhc_compile.model import attach, mixers, parking
-from mhc_compile.model.plan import plan_of
+from mhc_compile.model import mixers, parking
 
 CONFIG = "adapter_config.json"
 _HUB_OPTIONS = ("revision", "cache_dir", "token", "local_files_only", "force_download", "subfolder")
@@ -128,13 +126,6 @@ def _follow(model: Any, before: _Status, was: tuple[str | None, bool] | None, fl
         same = was == (owner, trains) or (was is not None and was[0] == owner and not (now.enabled and before.enabled))
         for _, item in mixers.named_parameters(base):
             item.requires_grad_(flags.get(item, trains) if same else trains)
-    own = plan_of(base)
-    if (own is not None and own.root) or not parts.plans(base):  # then a root on PEFT's wrappers is left over
-        for module in parts.plans(model).keys() - set(base.modules()):
-            if not mixers.own_names(module):
-                attach.clear(module)
-    if was is None or was[0] != owner:
-        (wrappers.wrap if parts.plans(model) else wrappers.unwrap)(model)
 
 
 def followed(original: Original, model: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -150,8 +141,6 @@ def receiving(model: Any, name: str, state: Mapping[str, Any]) -> Iterator[None]
     with following(model):
         yield
         adapters.give(base, name, found)
-    if found:  # the adapter may have been the owner before, of other sites
-        wrappers.wrap(model)
 
 
 def _wrap_model(original: Original, wrapper: Any, /, model: Any, *args: Any, **kwargs: Any) -> None:
@@ -182,7 +171,6 @@ def _unload(original: Original, tuner: Any, /, *args: Any, **kwargs: Any) -> Any
     result = original(tuner, *args, **kwargs)
     adapters.keep_only(base, (), merged)
     adapters.follow(base, (), enabled=True)
-    wrappers.wrap(base)
     return result
 
 
@@ -215,7 +203,7 @@ def _get_state(original: Original, /, *args: Any, **kwargs: Any) -> Any:
         return result
     prefix = next(path for path, module in parts.by_path(model).items() if module is _base(model))
     given = {modules.plain_path(key): value for key, value in (call["state_dict"] or {}).items()}
-    entries = adapters.entries(_base(model), call["adapter_name"], prefix, given)
+    entries: dict[str, Any] = adapters.entries(_base(model), call["adapter_name"], prefix, given)
     whole = not any(map(is_dtensor, result.values()))  # as PEFT left its own
     entries = {key: value.full_tensor() if whole and is_dtensor(value) else value for key, value in entries.items()}
     return {**parts.without_entries(result), **entries}

@@ -107,6 +107,14 @@ def test_a_new_adapter_gets_its_own_and_leaves_the_first_training():
         assert_same(output(model), expected)
 
 
+def test_an_eager_call_gives_a_plain_adapter_no_mixers():
+    model = trained(peft.get_peft_model(llama(), lora()))
+    model.add_adapter("plain", lora())
+    model.base_model.set_adapter(["plain"])
+    output(model)
+    assert not list(mhc_compile.named_parameters(model))
+
+
 def test_mixers_train_when_their_adapter_does(saved):
     for trainable in (False, True):
         model = peft.PeftModel.from_pretrained(llama(), saved[0] / "a", is_trainable=trainable)

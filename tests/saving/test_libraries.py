@@ -6,10 +6,11 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
+from diffusers.training_utils import EMAModel
 
 import mhc_compile
 from mhc_compile import MHCError
-from tests.by_hand import assert_same
+from tests.by_hand import assert_same, randomise
 from tests.models import untouched
 from tests.saving.toys import llama, lora, output, stack, trained, unet
 
@@ -63,6 +64,26 @@ def test_diffusers_absent_mixers_and_adapters(tmp_path):
     drop(tmp_path / "diffusion_pytorch_model.safetensors", "mhc")
     with pytest.raises(MHCError, match="declares mHC mixers"):
         diffusers.UNet2DModel.from_pretrained(tmp_path)
+
+
+def test_diffusers_moving_average(tmp_path):
+    model = trained(unet())
+    average = EMAModel(model.parameters(), model_cls=type(model), model_config=model.config)
+    expected = output(model)
+    randomise(model, seed=9)
+    average.save_pretrained(tmp_path)
+    assert_same(output(type(model).from_pretrained(tmp_path)), expected)
+
+
+def test_hooks_that_were_there_before_the_mixers():
+    source, model = trained(stack()), stack()
+    for module in (model, *model):
+        accelerate.hooks.add_hook_to_module(module, accelerate.hooks.ModelHook())
+    model.load_state_dict(source.state_dict())
+    accelerate.hooks.add_hook_to_module(model[1], accelerate.hooks.ModelHook())
+    assert_same(output(model), output(source))
+    accelerate.hooks.remove_hook_from_submodules(model)
+    assert_same(output(model), output(source))
 
 
 def test_dispatch_a_model_with_mixers(tmp_path):
