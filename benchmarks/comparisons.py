@@ -14,7 +14,7 @@ from benchmarks.peers import BY_HAND, PEERS
 from benchmarks.race import COPY, Race, copy_bytes, copying, race, started
 from benchmarks.records import Result
 from benchmarks.setting import Setting
-from mhc_compile.measure.timing import Estimate
+from mhc_compile.tools.measure.timing import Estimate
 
 WIDTHS = (256, 1024, 4096, 7168)
 FLOOR = 10 + 15  # values moved per token, site and channel, forward and backward, if a token's row stays on chip

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from benchmarks import models, peers
 from benchmarks.setting import Setting
 from mhc_compile import prepare
-from mhc_compile.measure.copies import twin
-from mhc_compile.measure.step import Step
+from mhc_compile.tools.measure.copies import twin
+from mhc_compile.tools.measure.step import Step
 
 PLAIN, OURS, EAGER, STUBS = "plain, Inductor", "ours", "ours, eager", "stubs"
 Build = Callable[[], Step]

@@ -13,8 +13,8 @@ from benchmarks.race import race
 from benchmarks.records import Figure, Result
 from benchmarks.setting import Setting
 from mhc_compile import prepare
-from mhc_compile.measure.copies import twin
-from mhc_compile.measure.timing import time_step
+from mhc_compile.tools.measure.copies import twin
+from mhc_compile.tools.measure.timing import time_step
 
 PLAIN = "plain, eager"
 

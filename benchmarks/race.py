@@ -12,9 +12,9 @@ from torch import nn
 from benchmarks.contestants import Build
 from benchmarks.setting import Setting
 from mhc_compile.compat import isolation
-from mhc_compile.measure.memory import Memory, measure_memory
-from mhc_compile.measure.step import Step
-from mhc_compile.measure.timing import interleave, time_compile, time_step
+from mhc_compile.tools.measure.memory import Memory, measure_memory
+from mhc_compile.tools.measure.step import Step
+from mhc_compile.tools.measure.timing import interleave, time_compile, time_step
 
 COPY = "copy"
 

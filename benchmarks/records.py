@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mhc_compile.measure.timing import Estimate
+from mhc_compile.tools.measure.timing import Estimate
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 
 from mhc_compile.backend import backend
-from mhc_compile.measure.comparison import describe
+from mhc_compile.tools.measure.comparison import describe
 
 Size = TypeVar("Size")
 PACKAGES = ("torch", "triton", "transformers", "hyper-connections", "liger-kernel")

@@ -15,8 +15,8 @@ from benchmarks.peers import BY_HAND, LIGER
 from benchmarks.race import COPY, compile_in, copy_bytes, copying, race
 from benchmarks.records import Figure, Result, percent_over
 from benchmarks.setting import Setting
-from mhc_compile.measure.memory import measure_memory
-from mhc_compile.measure.timing import time_step
+from mhc_compile.tools.measure.memory import measure_memory
+from mhc_compile.tools.measure.timing import time_step
 
 SITES = 24
 TRITON_TRAFFIC = 14 + 24  # values per token, site and channel, forward and backward; replays earn no credit

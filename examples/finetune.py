@@ -27,13 +27,16 @@ def fine_tune(folder: Path, steps: int) -> None:
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
     compiled = torch.compile(model, backend="mhc")
 
-    # The model stays in eval mode, which here means without dropout, so that the two calls can be compared.
+    # from_pretrained leaves the model in eval mode, without dropout, so these two calls can be compared.
     batch = text.batch(tokens, 2, 64, generator)[0]
-    plain = model(input_ids=batch, labels=batch, use_cache=False).logits
-    first = compiled(input_ids=batch, labels=batch, use_cache=False).logits
+    with torch.no_grad():
+        plain = model(input_ids=batch).logits
+        first = mhc_compile.prepare(model, (batch,))(input_ids=batch).logits
     error = ((first - plain).abs().max() / plain.abs().max()).item()
     print(f"With fresh mixers the logits differ by {error:.1e} of the largest.")
 
+    model.train()
+    model.gradient_checkpointing_enable()
     losses = []
     for _ in track(range(steps), "Fine-tuning"):
         batch = text.batch(tokens, 2, 64, generator)[0]

@@ -17,10 +17,10 @@ from mhc_compile.preparation import prepare
 from mhc_compile.removal import remove
 
 if TYPE_CHECKING:
-    from mhc_compile.diagnosis import Diagnosis, diagnose
-    from mhc_compile.measure import Benchmark, benchmark
-    from mhc_compile.report import Report, explain
     from mhc_compile.tools.compare import Comparison, compare
+    from mhc_compile.tools.diagnosis import Diagnosis, diagnose
+    from mhc_compile.tools.measure import Benchmark, benchmark
+    from mhc_compile.tools.report import Report, explain
 
 __all__ = [
     "Benchmark",
@@ -47,14 +47,14 @@ __all__ = [
 
 # These draw tables and pages, which a training run need not import.
 _AT_FIRST_USE = {
-    "Benchmark": "measure",
-    "benchmark": "measure",
+    "Benchmark": "tools.measure",
+    "benchmark": "tools.measure",
     "Comparison": "tools.compare",
     "compare": "tools.compare",
-    "Diagnosis": "diagnosis",
-    "diagnose": "diagnosis",
-    "Report": "report",
-    "explain": "report",
+    "Diagnosis": "tools.diagnosis",
+    "diagnose": "tools.diagnosis",
+    "Report": "tools.report",
+    "explain": "tools.report",
 }
 
 

@@ -117,8 +117,8 @@ class Ledger:
         named = [
             (self.path(item.module, call), type(item.module).__name__) for item in call.path if item.module is not None
         ]
-        holder = next((item for item in reversed(named) if item[0]), named[0] if named else ("", "function"))
-        self.decisions.skipped.append(Skipped(*holder, *_source(add, call), graph, reason))
+        path, kind = next((item for item in reversed(named) if item[0]), named[0] if named else ("", "function"))
+        self.decisions.skipped.append(Skipped(path, kind, *_source(add, call), graph, reason))
 
 
 def _source(add: fx.Node, call: Call) -> tuple[str, int, str]:

@@ -148,12 +148,13 @@ def _refuse_replica() -> NoReturn:
 
 def _reduce(module: nn.Module, protocol: int) -> Any:
     """``copy.copy`` would give the copy wrappers that call the original, so have it rebind them."""
-    build, args, *rest = type(module).__reduce_ex__(module, protocol)
+    reduced: Any = type(module).__reduce_ex__(module, protocol)
+    build, args, *rest = reduced
     return _rebuild, (build, args), *rest
 
 
 def _rebuild(build: Function, args: tuple[Any, ...]) -> nn.Module:
-    module = build(*args)
+    module: nn.Module = build(*args)
     vars(module)["__setstate__"] = functools.partial(_set_state, module)
     return module
 

@@ -39,7 +39,7 @@ class _Rewriter(Weaver):
 
         self.connections = {connection.candidate.add: connection for connection in layout.connections}
         self.absorbed = {add for connection in layout.connections for add in connection.candidate.split.adds[:-1]}
-        routes = [item.route for item in (*layout.connections, *layout.departures) if item.route is not None]
+        routes = [item.route for item in layout.connections if item.route] + [item.route for item in layout.departures]
         self.links = {step.result: step for route in routes for step in trunk.joined(route.steps)}
         self.dropouts = {step.result for route in routes for step in route.steps if step.kind is Kind.DROPOUT}
 

@@ -139,8 +139,8 @@ class Weaver(abc.ABC):
             return None
         factor = streams.gates.new_ones(()) if streams.factor is None else streams.factor
         if linear:
-            factor, shift = (item if item is None else self.run(step, item) for item in (factor, shift))
-            return streams._replace(factor=factor.reshape(()), shift=shift)
+            shift = shift if shift is None else self.run(step, shift)
+            return streams._replace(factor=self.run(step, factor).reshape(()), shift=shift)
         added = self.value(others[0]).expand([self.size(node, dim) for dim in range(len(nodes.shape(node)))])  # type: ignore[arg-type]
         return streams._replace(factor=factor, shift=added if shift is None else shift + added)
 
@@ -211,17 +211,19 @@ def _is_linear(step: Step) -> bool:
     own = (step.source, *step.body)
     for node in step.body:
         others = [item for item in node.args if not any(item is part for part in own)]
-        scalars = all(
-            isinstance(item, int | float) or (nodes.is_float(item) and set(nodes.shape(item)) <= {1}) for item in others
-        )  # type: ignore[arg-type]
+        form = nodes.name(node), len(others)
         if (
             node.kwargs
             or nodes.mutated(node)
-            or not scalars
-            or (nodes.name(node), len(others)) not in (("mul", 1), ("add", 0))
+            or form not in (("mul", 1), ("add", 0))
+            or not all(map(_is_scalar, others))
         ):
             return False
     return True
+
+
+def _is_scalar(item: Any) -> bool:
+    return isinstance(item, int | float) or (nodes.is_float(item) and set(nodes.shape(item)) <= {1})
 
 
 def _ignores_token_axes(step: Step, axis: int) -> bool:

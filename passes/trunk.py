@@ -227,7 +227,7 @@ class Trunk:
 
     def _between(self, source: fx.Node, edit: fx.Node) -> list[fx.Node]:
         """The ops that make an edit's operands from parts of the trunk, as in ``x[i] = x[i] + y``, in order."""
-        order, found, pending = self._facts.order, set(), list(self._facts.inputs[edit])
+        order, found, pending = self._facts.order, set[fx.Node](), list(self._facts.inputs[edit])
         while pending and len(found) < MAX_SPELLING:
             node = pending.pop()
             op = nodes.name(node)

@@ -12,7 +12,7 @@ from benchmarks.__main__ import main
 from benchmarks.records import Figure
 from benchmarks.setting import Setting
 from mhc_compile import named_parameters, prepare
-from mhc_compile.measure.copies import twin
+from mhc_compile.tools.measure.copies import twin
 from tests.by_hand import assert_same, chains, randomise
 from tests.test_measure import measure_quickly
 

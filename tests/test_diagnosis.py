@@ -11,7 +11,7 @@ from torch import nn
 import mhc_compile
 from mhc_compile import MHCError
 from mhc_compile.compat import inductor
-from mhc_compile.diagnosis import diagnose
+from mhc_compile.tools.diagnosis import diagnose
 from tests import by_hand
 from tests.models import WIDTH, Block, Branch, Net, break_graph, compiled, inputs, mixed
 

@@ -11,11 +11,11 @@ from torch._functorch._aot_autograd import autograd_cache
 
 from mhc_compile import MHCError, named_parameters
 from mhc_compile.compat import inductor, isolation
-from mhc_compile.measure import benchmark, comparison, copies
-from mhc_compile.measure.memory import measure_memory
-from mhc_compile.measure.step import Step, differentiable
-from mhc_compile.measure.timing import interleave
 from mhc_compile.options import Options
+from mhc_compile.tools.measure import benchmark, comparison, copies
+from mhc_compile.tools.measure.memory import measure_memory
+from mhc_compile.tools.measure.step import Step, differentiable
+from mhc_compile.tools.measure.timing import interleave
 from tests.models import Net, break_graph, compiled, inputs, mixed
 
 

@@ -7,8 +7,8 @@ from torch import nn
 import mhc_compile
 from mhc_compile import MHCError
 from mhc_compile.passes import detect
-from mhc_compile.report import explain
 from mhc_compile.runtime import matching
+from mhc_compile.tools.report import explain
 from tests.models import WIDTH, Block, Branch, Net, break_graph, compiled, inputs, mixed
 
 MIXERS = ["blocks.0.mhc0", "blocks.0.mhc1", "blocks.1.mhc0", "blocks.1.mhc1"]

@@ -5,7 +5,7 @@ from html.parser import HTMLParser
 import torch
 from torch import nn
 
-from mhc_compile.report import explain
+from mhc_compile.tools.report import explain
 from tests.models import Net, inputs
 
 NAME = "<i>[bold]&'/x"

@@ -9,7 +9,7 @@ import torch
 from torch._dynamo.utils import counters
 
 from mhc_compile import decisions
-from mhc_compile.report import explain
+from mhc_compile.tools.report import explain
 from tests.models import Net, compiled, inputs
 
 SCRIPT = """

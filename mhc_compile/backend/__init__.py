@@ -28,7 +28,9 @@ def backend(
 ) -> Callable[..., Any]:
     """``torch.compile(model, backend="mhc")``."""
     parsed = _parse({"mode": mode, "options": options})
-    compilation = Compilation(module, examples, lambda *graph: inductor.compile_graph(*graph, parsed.inductor))
+    compilation = Compilation(
+        module, examples, lambda graph, inputs: inductor.compile_graph(graph, inputs, parsed.inductor)
+    )
     if parsed.architecture.get("streams") != 1:
         _warn_unless_found(compilation)
     return compilation

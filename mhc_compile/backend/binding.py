@@ -171,8 +171,9 @@ class Binding(GraphMatch):
         return plan is not None and plan.ends_chains and holder.parent is holder.outside and self.holds_all_of(holder)
 
     def _arrival(self, node: fx.Node) -> Arrival:
-        head, start = self._peek(node)  # type: ignore[misc]
-        assert isinstance(head, Head) and isinstance(start, Carry)
+        found = self._peek(node)
+        assert isinstance(found, tuple)
+        head, start = found
         tensor, rule = self.inputs[node], head.rule
         streams = Spec((rule.streams, head.width), start.dtype, tensor.device, tensor.requires_grad)
         gates = Spec((rule.gates,), start.gates.dtype, tensor.device, tensor.requires_grad)

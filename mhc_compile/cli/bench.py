@@ -10,7 +10,7 @@ from rich.console import Console
 
 from mhc_compile.cli import targets
 from mhc_compile.errors import MHCError
-from mhc_compile.measure import benchmark
+from mhc_compile.tools.measure import benchmark
 
 
 def bench(

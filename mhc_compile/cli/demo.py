@@ -14,9 +14,9 @@ from torch.nn import functional
 from mhc_compile.backend import backend
 from mhc_compile.lab.gpt import GPT
 from mhc_compile.lab.text import batch, python_text
-from mhc_compile.measure import benchmark
 from mhc_compile.model.mixers import named_parameters
-from mhc_compile.report import explain
+from mhc_compile.tools.measure import benchmark
+from mhc_compile.tools.report import explain
 
 LAYERS, WIDTH, BATCH, CONTEXT = 3, 256, 8, 128
 LEARNING_RATE = 2e-3

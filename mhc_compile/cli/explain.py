@@ -9,8 +9,8 @@ import typer
 from rich.console import Console
 from rich.syntax import Syntax
 
-from mhc_compile import report
 from mhc_compile.cli import targets
+from mhc_compile.tools import report
 
 
 def explain(

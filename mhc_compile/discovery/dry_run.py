@@ -108,7 +108,7 @@ def _record(
 ) -> Recording:
     context, heads = stack.outside(Tape(), options), dict[Value, Head]()
     tape, top = context.tape, context.call
-    tape.log = log = []
+    tape.log = log = list[Value]()
 
     def copied(old: Tensor, new: Tensor) -> None:
         if not frugal and old.requires_grad:

@@ -100,11 +100,8 @@ def _around_sites(
         if isinstance(result, Tensor) and id(result) in tape.entries:
             tape.noted.clear()
         tape.catch_up()
-    if (
-        holds
-        and arguments.method in ("forward", *plan.methods)
-        and context.arguments_of(this).method == arguments.method
-    ):  # type: ignore[union-attr]
+    own = context.arguments_of(this) or arguments
+    if plan is not None and holds and own.method == arguments.method and own.method in ("forward", *plan.methods):
         Match().check_complete(this)
     if plan is not None and plan.ends_chains and this.parent is this.outside and not following.is_watched(context):
         carry.end_pass(this.token)

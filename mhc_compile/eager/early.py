@@ -42,8 +42,8 @@ class Survey(NamedTuple):
 
 
 class _Planned(Match):
-    def unplanned(self, seen: Sighting, owner: nn.Module, holder: Call) -> None:
-        self._decline(seen, matching.UNPLANNED)
+    def unplanned(self, seen: Sighting, owner: nn.Module, holder: Call) -> Site | None:
+        return self._decline(seen, matching.UNPLANNED)
 
 
 def _survey(module: nn.Module, arguments: Arguments, context: Context) -> Survey:

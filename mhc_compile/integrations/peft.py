@@ -11,7 +11,7 @@ import shutil
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from torch import nn
 
@@ -205,7 +205,9 @@ def _get_state(original: Original, /, *args: Any, **kwargs: Any) -> Any:
     given = {modules.plain_path(key): value for key, value in (call["state_dict"] or {}).items()}
     entries: dict[str, Any] = adapters.entries(_base(model), call["adapter_name"], prefix, given)
     whole = not any(map(is_dtensor, result.values()))  # as PEFT left its own
-    entries = {key: value.full_tensor() if whole and is_dtensor(value) else value for key, value in entries.items()}
+    entries = {
+        key: cast(Any, item).full_tensor() if whole and is_dtensor(item) else item for key, item in entries.items()
+    }
     return {**parts.without_entries(result), **entries}
 
 

@@ -27,7 +27,7 @@ class Call:
     def __init__(self, module: nn.Module | None, parent: "Call | None", options: Options | None) -> None:
         self.module, self.parent = module, parent
         self.options = options  # of the torch.compile(backend="mhc") or the prepare that it runs under
-        self.ddp: nn.Module | None = parent and parent.ddp  # type: ignore[assignment]
+        self.ddp: nn.Module | None = None if parent is None else parent.ddp
         self.progress = Progress()
         self.active: set[nn.Module | None] = set()  # the children that have run a layer; None if its own code has
         self.notes: dict[str, Any] = {}  # what is worked out once in a call
@@ -50,7 +50,8 @@ class Call:
         call: Call | None = self
         while call is not None and child not in call.active:
             call.active.add(child)
-            call, child = call.parent, call.module
+            child = call.module
+            call = call.parent
 
     def copy(self) -> "Call":
         """The call and those around it as they are now, for a checkpoint's recomputation."""

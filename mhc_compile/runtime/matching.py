@@ -141,8 +141,9 @@ class Match:
         """How many earlier adds of this call the recorder would take for the site."""
         return sum(other.call is seen.call and self.fits(other, owner, slot) for other in seen.displaced or ())
 
-    def _decline(self, seen: Sighting, reason: str) -> None:
+    def _decline(self, seen: Sighting, reason: str) -> Site | None:
         self.declined.append((seen, reason))
+        return None
 
     def unplanned(self, seen: Sighting, owner: nn.Module, holder: Call) -> Site | None:
         if (objection := self.objection(seen, owner, holder)) is not None:
@@ -159,7 +160,7 @@ class Match:
         known = self.plan(owner) or self.plan(holder.module)
         known = known or next((plan for _, plan in self.members(holder.module)), None)
         options = seen.options or NO_OPTIONS
-        return options.architecture_for(known and known.architecture), options.tuning_for(
+        return options.architecture_for(known.architecture if known else None), options.tuning_for(
             known.tuning if known else Tuning()
         )
 

@@ -13,15 +13,15 @@ from torch import Tensor, nn
 
 from mhc_compile.backend import backend
 from mhc_compile.compat.tensors import tree_leaves
-from mhc_compile.diagnosis import Diagnosis, diagnose
 from mhc_compile.errors import MHCError
-from mhc_compile.measure import copies
 from mhc_compile.model.mixers import named_parameters
 from mhc_compile.options import Options
 from mhc_compile.preparation import prepare
 from mhc_compile.tools.compare import batches
 from mhc_compile.tools.compare.records import Run
 from mhc_compile.tools.compare.settings import Settings, Variant, blame, require
+from mhc_compile.tools.diagnosis import Diagnosis, diagnose
+from mhc_compile.tools.measure import copies
 
 BLOWN_UP = 10  # a run that ends at this many times its first loss has diverged, though the loss is finite
 

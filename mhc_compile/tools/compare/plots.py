@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy
 
-from mhc_compile.diagnosis.pictures import finish_axes, new_figure
 from mhc_compile.tools.compare.records import PLAIN, Run
+from mhc_compile.tools.diagnosis.pictures import finish_axes, new_figure
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

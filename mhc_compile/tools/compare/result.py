@@ -11,10 +11,10 @@ from rich import box
 from rich.console import Console, Group
 from rich.text import Text
 
-from mhc_compile.diagnosis import pictures
 from mhc_compile.tools.compare import plots, wording
 from mhc_compile.tools.compare.outcomes import Outcome, outcome
 from mhc_compile.tools.compare.records import PLAIN, Run
+from mhc_compile.tools.diagnosis import pictures
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

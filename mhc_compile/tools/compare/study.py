@@ -16,13 +16,13 @@ from torch import Tensor, nn
 
 from mhc_compile.compat import isolation
 from mhc_compile.errors import MHCError
-from mhc_compile.measure.comparison import same_randomness
 from mhc_compile.tools.compare import batches, folder
 from mhc_compile.tools.compare.learner import Learner
 from mhc_compile.tools.compare.records import Run
 from mhc_compile.tools.compare.rehearsal import rehearse
 from mhc_compile.tools.compare.result import Comparison, as_json
 from mhc_compile.tools.compare.settings import Settings, Variant, adamw, cosine, make_seeds, make_variants, require
+from mhc_compile.tools.measure.comparison import same_randomness
 
 SAVE_SECONDS = 30.0  # between saves of the weights
 SAVE_SHARE = 0.05  # of the time, at most, where a model is so large that saving is slow

@@ -8,9 +8,9 @@ import numpy
 from rich import box
 from rich.table import Column, Table
 
-from mhc_compile.diagnosis.tables import number
 from mhc_compile.tools.compare.outcomes import Interval, Outcome
 from mhc_compile.tools.compare.records import PLAIN, Run
+from mhc_compile.tools.diagnosis.tables import number
 
 Variants = Mapping[str, Sequence[Run]]
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from mhc_compile.measure.step import Step
+from mhc_compile.tools.measure.step import Step
 
 MOST_ROUNDS = 500
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from mhc_compile.definition import Rule
-from mhc_compile.diagnosis import figures
-from mhc_compile.diagnosis.records import Chain, Site
+from mhc_compile.tools.diagnosis import figures
+from mhc_compile.tools.diagnosis.records import Chain, Site
 
 
 def _order(gates: Tensor) -> Tensor:

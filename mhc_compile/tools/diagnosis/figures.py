@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from mhc_compile.diagnosis.records import Span
+from mhc_compile.tools.diagnosis.records import Span
 
 
 def compose(matrices: list[Tensor]) -> dict[tuple[int, int], Span]:

@@ -41,6 +41,10 @@ class Trial:
     def declined(self, seen: Sighting, reason: str) -> None:
         """The recorder has left a residual add plain."""
 
+    def _undo(self) -> None:
+        for change in reversed(self.changes):
+            change.undo()
+
     def run(self, model: Any, args: Any, kwargs: Mapping[str, Any] | None, options: Options, compiled: bool) -> None:
         """Call the model in eval mode, eagerly or through Dynamo without Inductor."""
         args, kwargs = state.arguments(model, args, kwargs)
@@ -50,7 +54,7 @@ class Trial:
                 _captures[key] = dynamo.capture(wrappers.new_entry(key), backend.without_compiler)
         with contextlib.ExitStack() as around:
             around.enter_context(state.preserved(model, (args, kwargs), training=False))
-            around.callback(lambda: [change.undo() for change in reversed(self.changes)])
+            around.callback(self._undo)
             around.enter_context(dynamo.no_recompile_limit() if compiled else frames.uncompiled())
             args, kwargs = state.private_copy(args, kwargs)
             function, args = (_captures[key], (model, *args)) if compiled else (model, args)

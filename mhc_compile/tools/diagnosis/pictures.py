@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from mhc_compile.errors import MHCError
+from mhc_compile.tools.diagnosis.records import Chain
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-    from mhc_compile.diagnosis.records import Chain, Diagnosis
 
 SHOWN = 6  # matrices in a row
 LABELLED = 5  # the most streams whose matrices have room for numbers
@@ -48,11 +47,11 @@ def finish_axes(axes: Any, title: str, x_label: str, gains: bool = False) -> Non
             axes.set_ylim(0.95, 1.05)
 
 
-def draw(diagnosis: "Diagnosis") -> "Figure":
-    count = len(diagnosis.chains)
+def draw(chains: list[Chain]) -> "Figure":
+    count = len(chains)
     figure = new_figure(11, 7 * count)
     panels = figure.subfigures(count, squeeze=False)[:, 0]
-    for index, (chain, panel) in enumerate(zip(diagnosis.chains, panels, strict=True)):
+    for index, (chain, panel) in enumerate(zip(chains, panels, strict=True)):
         panel.suptitle(f"Chain {index}: {chain.sites[0].name} to {chain.sites[-1].name}, {chain.mixing} mixing")
         curves, maps = panel.subfigures(2, height_ratios=(3, 4))
         _draw_curves(chain, *curves.subplots(1, 3))
@@ -60,7 +59,7 @@ def draw(diagnosis: "Diagnosis") -> "Figure":
     return figure
 
 
-def _draw_curves(chain: "Chain", single: Any, composed: Any, blend: Any) -> None:
+def _draw_curves(chain: Chain, single: Any, composed: Any, blend: Any) -> None:
     depths = range(len(chain.sites))
     for axes, label, values in (
         (single, "forward", [site.forward_gain for site in chain.sites]),
@@ -78,7 +77,7 @@ def _draw_curves(chain: "Chain", single: Any, composed: Any, blend: Any) -> None
     blend.set_ylim(bottom=0)
 
 
-def _draw_matrices(chain: "Chain", panel: Any) -> None:
+def _draw_matrices(chain: Chain, panel: Any) -> None:
     count = len(chain.sites)
     shown = torch.linspace(0, count - 1, min(count, SHOWN), device="cpu").round().int().tolist()
     singles, products = panel.subplots(2, len(shown), squeeze=False)

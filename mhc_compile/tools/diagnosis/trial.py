@@ -10,15 +10,15 @@ from torch import Tensor, nn
 
 from mhc_compile import definition
 from mhc_compile.compat import modules
-from mhc_compile.diagnosis.records import Diagnosis
-from mhc_compile.diagnosis.trace import Trace
 from mhc_compile.errors import MHCError
 from mhc_compile.model import scope
 from mhc_compile.model.mixers import named_parameters
 from mhc_compile.options import Options
 from mhc_compile.passes import nodes
 from mhc_compile.runtime.matching import Mixer, Site
-from mhc_compile.trial import Trial
+from mhc_compile.tools.diagnosis.result import Diagnosis
+from mhc_compile.tools.diagnosis.trace import Trace
+from mhc_compile.tools.trial import Trial
 
 _NO_MIXERS = (
     "The model has no mixers to diagnose. Attach them with mhc_compile.prepare(model, args), by a first call under "

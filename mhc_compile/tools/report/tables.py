@@ -1,7 +1,6 @@
 """A report as tables for a terminal. Every cell is a ``Text``, so no name or source line is read as markup."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from rich import box
 from rich.console import Group, RenderableType
@@ -9,19 +8,17 @@ from rich.table import Table
 from rich.text import Text
 
 from mhc_compile.records import Add, Site, readable_bytes, span
-from mhc_compile.report import summary
-
-if TYPE_CHECKING:
-    from mhc_compile.report.result import Report
+from mhc_compile.tools.report import summary
+from mhc_compile.tools.report.findings import Findings
 
 _NUMBERS = {"Site", "Block", "Chain", "Adds", "Times", "Keeps", "Without recompute"}
 
 
-def render(report: "Report") -> RenderableType:
+def render(report: Findings) -> RenderableType:
     return Group(*_parts(report))
 
 
-def _parts(report: "Report") -> Iterator[RenderableType]:
+def _parts(report: Findings) -> Iterator[RenderableType]:
     yield Text(f"{report.model}: {summary.headline(report)}", "bold")
     facts = Table.grid(padding=(0, 2))
     for name, value in summary.facts(report).items():

@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass
 from rich.console import Console
 from rich.table import Column, Table
 
-from mhc_compile.measure.timing import Estimate
 from mhc_compile.records import readable_bytes
+from mhc_compile.tools.measure.timing import Estimate
 
 
 @dataclass(frozen=True)

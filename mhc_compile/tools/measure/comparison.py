@@ -16,13 +16,13 @@ from mhc_compile.compat import isolation, modules
 from mhc_compile.compat.tensors import tree_leaves
 from mhc_compile.discovery.state import arguments
 from mhc_compile.errors import MHCError
-from mhc_compile.measure import copies
-from mhc_compile.measure.memory import measure_memory
-from mhc_compile.measure.result import Benchmark, Variant
-from mhc_compile.measure.step import Step
-from mhc_compile.measure.timing import Estimate, interleave, time_compile, time_step
 from mhc_compile.options import Options
 from mhc_compile.preparation import prepare
+from mhc_compile.tools.measure import copies
+from mhc_compile.tools.measure.memory import measure_memory
+from mhc_compile.tools.measure.result import Benchmark, Variant
+from mhc_compile.tools.measure.step import Step
+from mhc_compile.tools.measure.timing import Estimate, interleave, time_compile, time_step
 
 SECONDS, ROUNDS = 5.0, 5  # the least that the timing takes of each
 PLAIN_EAGER, BASELINE = "plain eager", "plain compiled"

@@ -2,21 +2,18 @@
 
 import functools
 import itertools
-from typing import TYPE_CHECKING
 
 import jinja2
 
 from mhc_compile import records
-from mhc_compile.report import summary
-
-if TYPE_CHECKING:
-    from mhc_compile.report.result import Report
+from mhc_compile.tools.report import summary
+from mhc_compile.tools.report.findings import Findings
 
 
 @functools.cache
 def _template() -> jinja2.Template:
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("mhc_compile.report", "templates"),
+        loader=jinja2.PackageLoader("mhc_compile.tools.report", "templates"),
         autoescape=True,
         trim_blocks=True,
         lstrip_blocks=True,
@@ -30,6 +27,6 @@ def _by_block(chain: list[records.Site]) -> list[list[records.Site]]:
     return [list(sites) for _, sites in itertools.groupby(chain, lambda site: site.block)]
 
 
-def render(report: "Report", whole: bool) -> str:
+def render(report: Findings, whole: bool) -> str:
     """The whole document, with each pass's diff, or else a fragment for a notebook."""
     return _template().render(report=report, whole=whole)

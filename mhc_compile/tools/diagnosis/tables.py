@@ -1,13 +1,10 @@
 """A diagnosis as text."""
 
-from typing import TYPE_CHECKING
-
 from rich import box
 from rich.table import Column, Table
 from rich.text import Text
 
-if TYPE_CHECKING:
-    from mhc_compile.diagnosis.records import Chain
+from mhc_compile.tools.diagnosis.records import Chain
 
 _HEADERS = (
     "Forward\ngain",
@@ -24,7 +21,7 @@ def number(value: float) -> str:
     return f"{value:.3f}" if abs(value) < 1000 else f"{value:.2e}"
 
 
-def chain_table(index: int, chain: "Chain") -> Table:
+def chain_table(index: int, chain: Chain) -> Table:
     count = len(chain.sites)
     table = Table(
         Column("Site", overflow="fold"),

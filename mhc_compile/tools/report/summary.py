@@ -3,12 +3,10 @@
 import collections
 import re
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from mhc_compile.records import Site, Skipped, counted, readable_bytes
-
-if TYPE_CHECKING:
-    from mhc_compile.report.result import Report
+from mhc_compile.tools.report.findings import Findings
 
 LONE_SITE = "A chain of one site mixes nothing: its streams meet no second branch."
 
@@ -21,13 +19,13 @@ class SkippedLine(NamedTuple):
     adds: int
 
 
-def headline(report: "Report") -> str:
+def headline(report: Findings) -> str:
     if not report.sites:
         return "no residual add to rewrite"
     return f"{counted(len(report.sites), 'site')} in {counted(len(report.chains), 'chain')}"
 
 
-def facts(report: "Report") -> dict[str, str]:
+def facts(report: Findings) -> dict[str, str]:
     sites, rows = report.sites, {}
     if sites:
         share = f" ({report.added_parameters / report.model_parameters:.2%})" if report.model_parameters else ""
@@ -53,14 +51,14 @@ def chain_title(chain: list[Site]) -> str:
     return f"Chain {chain[0].chain}: {counted(len(chain), 'site')} of width {chain[0].width}"
 
 
-def skipped_lines(report: "Report") -> list[SkippedLine]:
+def skipped_lines(report: Findings) -> list[SkippedLine]:
     groups = collections.defaultdict(list)
     for add in report.skipped:
         groups[add.source, add.reason].append(add)
     return [SkippedLine(adds[0], _pattern([add.label for add in adds]), len(adds)) for adds in groups.values()]
 
 
-def breaks(report: "Report") -> dict[str, int]:
+def breaks(report: Findings) -> dict[str, int]:
     return collections.Counter(report.breaks)
 
 

@@ -12,7 +12,7 @@ from unittest import mock
 import torch
 from torch import profiler
 
-from mhc_compile.measure.step import Step
+from mhc_compile.tools.measure.step import Step
 
 _BACKWARD = "the backward of the measured step"
 _SILENT = "6"  # or the profiler logs each start and stop

@@ -13,11 +13,11 @@ from mhc_compile.decisions import Ledger
 from mhc_compile.discovery import state
 from mhc_compile.model import mixers
 from mhc_compile.options import Options
-from mhc_compile.report import breaks
-from mhc_compile.report.graphs import Graph
-from mhc_compile.report.result import Report
 from mhc_compile.runtime.matching import Sighting, Site
-from mhc_compile.trial import Trial
+from mhc_compile.tools.report import breaks
+from mhc_compile.tools.report.graphs import Graph
+from mhc_compile.tools.report.result import Report
+from mhc_compile.tools.trial import Trial
 
 
 def explain(

@@ -4,12 +4,11 @@ import io
 import json
 import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mhc_compile.records import Decisions
-from mhc_compile.report.graphs import Graph
+from mhc_compile.tools.report.findings import Findings
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -18,12 +17,8 @@ _STAGE_FILE = re.compile(r"graph\d+_\d_(captured|rewrite|fuse|recompute)\.(py|di
 
 
 @dataclass(repr=False)
-class Report(Decisions):
+class Report(Findings):
     """Prints as tables, and shows as a page in a notebook."""
-
-    model: str = ""
-    model_parameters: int = 0  # without the mixers
-    graphs: list[Graph] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         graphs = [{"runs": graph.runs} for graph in self.graphs]
@@ -34,7 +29,7 @@ class Report(Decisions):
 
     def to_html(self) -> str:
         """One self-contained page that draws the model before and after."""
-        from mhc_compile.report import page
+        from mhc_compile.tools.report import page
 
         return page.render(self, whole=True)
 
@@ -59,12 +54,12 @@ class Report(Decisions):
         return folder / "report.html"
 
     def _repr_html_(self) -> str:
-        from mhc_compile.report import page
+        from mhc_compile.tools.report import page
 
         return page.render(self, whole=False)
 
     def __rich__(self) -> "RenderableType":
-        from mhc_compile.report import tables
+        from mhc_compile.tools.report import tables
 
         return tables.render(self)
 
