@@ -185,8 +185,8 @@ class _Detector:
         """Whether a site inside the sum's branch is on the sum's own trunk, and goes on outside any branch."""
         outside = (user for user in inner.add.users if user not in reach and user not in split.adds)
         used = any(nodes.is_float(user) and inner.add in self.facts.inputs[user] for user in outside)
-        summands = (self.trunk.path(item, ON_THE_SKIP)[0] for item in _tensors(split.others))
-        blended = not self.planned and inner.add in summands  # as in a·h + b·start
+        last_layers = {reach[item].layer for item in _tensors(split.others) if item in reach}
+        blended = not self.planned and last_layers <= {inner.add, None}  # as in a·h + b·start
         return (used or blended) and inner.origin is self.trunk.path(split.skip.value)[0]
 
     def _build(self, split: Split, reach: dict[fx.Node, _Reach], layer: fx.Node) -> Candidate | str:

@@ -15,6 +15,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import mhc_compile
 from mhc_compile.compat import inductor
@@ -229,6 +230,35 @@ def under(context, model):
     return call
 
 
+def counted(model):
+    def call(x):
+        with FlopCounterMode(display=False):
+            return model(x)
+
+    return call
+
+
+def watched(model):
+    for module in model.modules():
+        module.register_forward_hook(lambda *args: None)
+    return model
+
+
+def reloaded(model):
+    """Another model, which is given this one's parameters."""
+    twin = copy.deepcopy(model)
+    twin = mhc_compile.load(mhc_compile.remove(twin), model.state_dict())
+
+    def call(x):
+        for ours, theirs in zip(model.modules(), twin.modules(), strict=True):
+            vars(theirs).update({name: vars(ours)[name] for name in ("dropped", "skips") if name in vars(ours)})
+            theirs._parameters.update(ours._parameters)
+        return twin(x)
+
+    return call
+
+
+# These attach the mixers themselves.
 WAYS = {
     "compiled": lambda model: torch.compile(model, backend="mhc"),
     "dynamic": lambda model: torch.compile(model, backend="mhc", dynamic=True),
@@ -236,7 +266,16 @@ WAYS = {
     "in_a_function": in_a_function,
     "force_eager": lambda model: under(lambda: torch.compiler.set_stance("force_eager"), model),
     "recompile_limit": lambda model: under(lambda: torch._dynamo.config.patch(recompile_limit=1), model),
+    "dynamo_off": lambda model: under(lambda: torch._dynamo.config.patch(disable=True), model),
+}
+ATTACHING = list(WAYS)
+WAYS |= {
     "another_backend": lambda model: torch.compile(model, backend=without_inductor),
+    "checkpointed": lambda model: lambda x: checkpoint(model, x, use_reentrant=False),
+    "dispatch_mode": counted,
+    "watched": watched,
+    "reloaded": reloaded,
+    "bound_forward": lambda model: model.forward,
 }
 
 
@@ -260,7 +299,7 @@ def check(seed):
         return outcome(model, lambda: (torch.manual_seed(1), run(x))[1])
 
     plain, prepared = seeded(model, model), mhc_compile.prepare(copy.deepcopy(model), (x,))
-    bare = way != "another_backend" and draw.random() < 0.5 and not (way == "by_block" and "flat" in str(model.steps))
+    bare = way in ATTACHING and draw.random() < 0.5 and not (way == "by_block" and "flat" in str(model.steps))
     run = WAYS[way](model if bare else mhc_compile.prepare(model, (x,)))
     fresh = seeded(model, run)
     assert stored_plan(model) == stored_plan(prepared)
@@ -288,7 +327,8 @@ def check(seed):
 @contextlib.contextmanager
 def harness():
     torch.compiler.reset()
-    with mock.patch.object(inductor, "compile_graph", without_inductor):
+    floats = torch._dynamo.config.patch(specialize_float=True)  # Dynamo loses a dynamic one that a checkpoint uses
+    with floats, mock.patch.object(inductor, "compile_graph", without_inductor):
         yield
 
 

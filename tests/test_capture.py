@@ -429,3 +429,10 @@ def test_gradients_switched_on_inside_the_graph():
             return net(x)
 
     assert_by_hand(net, torch.no_grad()(run))
+
+
+def test_one_of_torchs_own_layers_compiled_in_place():
+    layer = nn.TransformerEncoderLayer(WIDTH, 2, 24, 0.0, batch_first=True)
+    layer.compile(backend="mhc")
+    layer(torch.randn(2, 5, WIDTH)).square().sum().backward()
+    assert chains(layer) == (2,) and layer.mhc0_weight.grad.any()

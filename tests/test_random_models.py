@@ -5,7 +5,7 @@ import pytest
 from tests import random_models
 
 
-@pytest.mark.parametrize("seed", range(4 * len(random_models.WAYS)))
+@pytest.mark.parametrize("seed", range(2 * len(random_models.WAYS)))
 def test_model(seed):
     with random_models.harness():
         random_models.check(seed)

@@ -196,3 +196,10 @@ def test_lora_trains_and_saves_its_mixers(tmp_path):
     loaded = peft.PeftModel.from_pretrained(base, tmp_path)
     assert_same(logits(loaded), decoder_by_hand(model.get_base_model()))
     assert_same(logits(loaded.merge_and_unload()), decoder_by_hand(model.get_base_model()))
+
+
+def test_a_break_inside_a_checkpointed_layer(llama):
+    llama.gradient_checkpointing_enable()
+    for layer in llama.model.layers:
+        layer.mlp.act_fn.register_forward_hook(lambda *args: torch._dynamo.graph_break())
+    assert_same(outcome(llama, lambda: logits(compiled(llama))), outcome(llama, lambda: decoder_by_hand(llama)))

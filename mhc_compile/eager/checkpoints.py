@@ -37,6 +37,7 @@ class _Moment:
         for streams in filter(None, self.streams):
             streams.pinned = True
         self.context = Context(context.call.copy(), context.tape.copy(), context.options)
+        self.context.tape.transformed = following.is_transformed(context)
 
     def resume(self, args: Sequence[Any]) -> Context:
         """A context for one recomputation, in which ``args`` stand for the forward's."""

@@ -101,7 +101,7 @@ class Early:
         return twin
 
     def operands(
-        self, value: Value, operands: list[Tensor], observer: Any
+        self, value: Value, operands: list[Tensor], context: Context
     ) -> tuple[Sequence[Any], dict[str, Any]] | None:
         """The op's arguments with the opening read in place of the trunk, if it is a first branch's reader."""
         op, call = value.op, value.call
@@ -123,9 +123,7 @@ class Early:
         site = Site(None, call, holder, owner, number, slot, opener, plan.architecture.rule, tuning, None, None)  # type: ignore[arg-type]
         changed = list(operands)
         for index, axis in reader.axes.items():
-            changed[index], gates = _read(
-                site, operands[index], axis, None if reader.place in self.handed else observer
-            )
+            changed[index], gates = _read(site, operands[index], axis, context, reader.place not in self.handed)
             self.handed[reader.place] = (*self.handed.get(reader.place, ()), (value, value.inputs[index], axis, gates))
         rest = iter(changed)
         return values.thaw(value.args, rest, True), dict(values.thaw(value.kwargs, rest, True))
@@ -156,17 +154,17 @@ UNOPENED = (
 )
 
 
-def _read(site: Site, hidden: Tensor, axis: int, observer: Any) -> tuple[Tensor, Tensor]:
+def _read(site: Site, hidden: Tensor, axis: int, context: Context, first: bool) -> tuple[Tensor, Tensor]:
     assert site.opener is not None
     if ranks.splits_tokens(site, hidden):
         raise MHCError(UNOPENED.format(type(site.owner).__name__))
     dtype = site.tuning.stream_dtype or hidden.dtype
     start = streams.channels_last(hidden, axis).to(dtype).clone(memory_format=torch.contiguous_format)
     mixer = sites.parameters(site.opener, site, hidden.device)
-    path = sites.kernel_path(site, start, *mixer)
+    path = sites.kernel_path(site, context, start, *mixer)
     read, gates, statistics = eager_ops.read(
         streams.copies(start, hidden.ndim, site.rule.streams), mixer, site.rule, path
     )
-    if observer is not None:
-        observer.opened(site, mixer, gates, statistics)
+    if first and context.tape.observer is not None:
+        context.tape.observer.opened(site, mixer, gates, statistics)
     return streams.like(read, dtype, axis, hidden), gates

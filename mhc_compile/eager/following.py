@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from mhc_compile.compat import modules, tensors
+from mhc_compile.compat import modes, modules, tensors
 from mhc_compile.distributed import shards
 from mhc_compile.eager import taps
 from mhc_compile.passes import nodes
@@ -84,6 +84,10 @@ class TapeWeaver(Weaver):
             arrived.values is streams or all(step.kind in _KEEPS_BLOCK for step in route.steps)
         ) and arrived.values.requires_grad
         return arrived, start, start.replay if keeps else ()
+
+
+def is_transformed(context: Context) -> bool:
+    return modes.is_transformed() if context.tape.transformed is None else context.tape.transformed
 
 
 def is_watched(context: Context) -> bool:

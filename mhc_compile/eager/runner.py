@@ -77,7 +77,7 @@ class Runner(Recorder):
             if parents and op.name in _WATCHES and (streams := following.settle(operands[0], context)) is not None:
                 streams.watched = True
             if tape.early is not None and tape.early.unopened:
-                args, kwargs = tape.early.operands(value, operands, tape.observer) or (args, kwargs)
+                args, kwargs = tape.early.operands(value, operands, context) or (args, kwargs)
             result = op.function(*args, **kwargs)
             if not values.changes_something(op, args, kwargs, result):
                 return result

@@ -7,16 +7,17 @@ import torch
 from torch import Tensor
 
 from mhc_compile import eager_ops, kernels, ops
-from mhc_compile.compat import checkpointing, modes, modules, tensors
+from mhc_compile.compat import checkpointing, modules, tensors
 from mhc_compile.definition import Rule
 from mhc_compile.distributed import ranks, shards
-from mhc_compile.eager.following import TapeWeaver
+from mhc_compile.eager.following import TapeWeaver, is_transformed
 from mhc_compile.errors import MHCError
 from mhc_compile.model import mixers, scope
 from mhc_compile.passes import cost, streams
 from mhc_compile.passes.streams import Streams
 from mhc_compile.runtime.carry import Carry
 from mhc_compile.runtime.matching import Mixer, Site
+from mhc_compile.runtime.stack import Context
 
 
 def fitting(mixer: Mixer, rule: Rule, width: int, device: torch.device) -> list[Tensor] | None:
@@ -52,8 +53,8 @@ def _shapes(rule: Rule, width: int) -> list[tuple[int, ...]]:
     return list(mixers.shapes(rule, width))
 
 
-def kernel_path(site: Site, values: Tensor, *others: Tensor) -> str:
-    if modes.is_transformed() or not all(map(tensors.is_concrete, (values, *others))):
+def kernel_path(site: Site, context: Context, values: Tensor, *others: Tensor) -> str:
+    if is_transformed(context) or not all(map(tensors.is_concrete, (values, *others))):
         return "definition"
     return kernels.choose(site.tuning.kernels, values.device, values.dtype)
 
@@ -86,7 +87,9 @@ def connect(
         first = first.clone(memory_format=torch.contiguous_format) if skip is overwritten else first
         values = streams.copies(first, example.ndim, rule.streams)
         if gates is None:
-            _, gates, statistics = eager_ops.read(values, opening[0], rule, kernel_path(site, values, *opening[0]))
+            _, gates, statistics = eager_ops.read(
+                values, opening[0], rule, kernel_path(site, weaver.context, values, *opening[0])
+            )
             if tape.observer is not None:
                 tape.observer.opened(site, opening[0], gates, statistics)
     summands = (weaver.value(item) for term in candidate.split.others for item in term.tensors)
@@ -95,7 +98,7 @@ def connect(
     blend = () if current is None else current.blend(branch)
     if replay and len(ops.each_write(replay[1:])) >= _block_length(site, dtype):
         replay = ()
-    path = kernel_path(site, values, branch, gates, *mixer, *blend)
+    path = kernel_path(site, weaver.context, values, branch, gates, *mixer, *blend)
     written, read, next_gates, statistics = eager_ops.write_read(
         values, branch, gates, mixer, replay, rule, path, *blend
     )

@@ -55,6 +55,7 @@ class Noted(NamedTuple):
 
 class Tape:
     watched: bool | None = None  # whether the model has hooks, once that is known
+    transformed: bool | None = None  # in a recomputation: whether the forward ran on ATen ops, which it must repeat
     log: list[Value] | None = None  # every value, in a dry run
     early: Any = None  # the state of format-1 openings
 
@@ -70,7 +71,7 @@ class Tape:
     def copy(self) -> "Tape":
         """The tape as it is now, for a checkpoint's recomputation."""
         twin = Tape({key: entry._replace(tensor=weakref.ref(tensor)) for key, entry, tensor in self._live()})
-        twin.early, twin.watched = self.early and self.early.copy(), self.watched
+        twin.early, twin.watched, twin.transformed = self.early and self.early.copy(), self.watched, self.transformed
         return twin
 
     def _live(self) -> list[tuple[int, Entry, Tensor]]:
