@@ -3,6 +3,7 @@ import io
 import json
 import os
 import pickle
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -126,7 +127,7 @@ def test_remove_restores_the_plain_model():
     assert attribute_names(net) == attributes
     assert list(net.state_dict()) == list(Net().state_dict())
     assert list(map(id, optimizer.param_groups[0]["params"])) == list(map(id, net.parameters()))
-    assert b"mhc" not in pickle.dumps(net)
+    assert not re.search(rb"mhc[_\d]", pickle.dumps(net))  # once imported, Lightning notes backend="mhc" there
     assert chains(mhc_compile.prepare(net, (inputs(),), streams=2)) == (6,)
 
 
