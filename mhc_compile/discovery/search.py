@@ -13,7 +13,7 @@ from mhc_compile.compat import frames, modules
 from mhc_compile.compat.distributed import holds_dtensors
 from mhc_compile.errors import UNPREPARED, MHCError
 from mhc_compile.model import scope
-from mhc_compile.model.plan import COVERED, OUTSIDE, WRAPPED, Plan, Slot, plan_of
+from mhc_compile.model.plan import COVERED, OUTSIDE, Plan, Slot, plan_of
 from mhc_compile.passes import nodes
 from mhc_compile.passes.detect import Candidate
 from mhc_compile.runtime import matching
@@ -60,7 +60,7 @@ class Search(Match):
 
     def unplanned(self, seen: Sighting, owner: nn.Module, holder: Call) -> Site | None:
         model = holder.module or owner
-        planned = plan_of(model) is not None or WRAPPED in vars(model)
+        planned = scope.is_planned(model)
         if self.objection(seen, owner, holder) or (planned and self._is_final(owner, model)):
             return super().unplanned(seen, owner, holder)
         if holder.module is not None and not self.sees(holder):
@@ -76,8 +76,7 @@ class Search(Match):
         example = nodes.example(seen.candidate.add)
         dtype = tuning.stream_dtype or example.dtype
         kernels.require(tuning.kernels, architecture.rule, nodes.device(seen.candidate.add), dtype)
-        founds = holder.module is not None and not planned and holder not in self.founded
-        if founds and not any(plan.slots for _, plan in scope.members(model)):
+        if holder.module is not None and not planned and holder not in self.founded:
             self._put(model, replace(self.plan(model) or blank, root=True), holder, seen)
             self.founded.add(holder)
         head = seen.arriving if self._may_continue(seen, holder, blank) else None

@@ -29,6 +29,10 @@ def members(
     return found
 
 
+def is_planned(model: nn.Module) -> bool:
+    return plan_of(model) is not None or bool(members(model))
+
+
 def is_included(architecture: Architecture, root: nn.Module, named: Iterable[nn.Module | None]) -> bool:
     """Whether ``include`` matches one of the modules or one above them, and ``exclude`` none."""
     if (architecture.include, architecture.exclude) == (Architecture.include, Architecture.exclude):

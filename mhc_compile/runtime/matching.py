@@ -148,7 +148,7 @@ class Match:
     def unplanned(self, seen: Sighting, owner: nn.Module, holder: Call) -> Site | None:
         if (objection := self.objection(seen, owner, holder)) is not None:
             return self._decline(seen, objection)
-        planned = self.plan(holder.module or owner) is not None or WRAPPED in vars(holder.module or owner)
+        planned = scope.is_planned(holder.module or owner)
         if not (planned and COVERED in vars(owner)) and (planned or seen.options is not None):
             raise Unsearched(holder)
         if next(self._slots(seen, owner, 0), None) is not None:
