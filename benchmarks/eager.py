@@ -47,7 +47,7 @@ def _llama(setting: Setting) -> Any:
 
 
 def generation(setting: Setting) -> Result:
-    """Each prompt has a new shape, and is generated from twice. The very first call is among the first ones."""
+    """Each prompt has a new shape, and is generated from three times. The very first call is among the first ones."""
     plain, new = _llama(setting), setting.size(20, 2)
     shapes = setting.size([(1, 8), (1, 21), (2, 13), (1, 1), (3, 30), (1, 64), (1, 5)], [(1, 2), (2, 3)])
     prompts = [torch.randint(256, shape, device=setting.device) for shape in shapes]
@@ -59,8 +59,9 @@ def generation(setting: Setting) -> Result:
         return time.perf_counter() - start
 
     seconds(plain, prompts[0])
-    times = np.array([[seconds(model, prompt) for model in (plain, ours, ours, plain)] for prompt in prompts])
-    first, later = times[:, 1] / times[:, 0], times[:, 2] / times[:, 3]
+    turns = (plain, ours, ours, plain, plain, ours)
+    times = np.array([[seconds(model, prompt) for model in turns] for prompt in prompts])
+    first, later = times[:, 1] / times[:, 0], times[:, [2, 5]] / times[:, [3, 4]]
     figures = [
         Figure("The slowest first call of a shape, against the plain model", float(first.max()), "×", at_most=1.5),
         Figure.of("Later calls", later, "×", at_most=1.25),

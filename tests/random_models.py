@@ -230,14 +230,6 @@ def under(context, model):
     return call
 
 
-def counted(model):
-    def call(x):
-        with FlopCounterMode(display=False):
-            return model(x)
-
-    return call
-
-
 def watched(model):
     for module in model.modules():
         module.register_forward_hook(lambda *args: None)
@@ -272,7 +264,7 @@ ATTACHING = list(WAYS)
 WAYS |= {
     "another_backend": lambda model: torch.compile(model, backend=without_inductor),
     "checkpointed": lambda model: lambda x: checkpoint(model, x, use_reentrant=False),
-    "dispatch_mode": counted,
+    "dispatch_mode": lambda model: model,
     "watched": watched,
     "reloaded": reloaded,
     "bound_forward": lambda model: model.forward,
@@ -296,7 +288,8 @@ def check(seed):
     way = list(WAYS)[seed % len(WAYS)]
 
     def seeded(model, run):
-        return outcome(model, lambda: (torch.manual_seed(1), run(x))[1])
+        with FlopCounterMode(display=False) if way == "dispatch_mode" else contextlib.nullcontext():
+            return outcome(model, lambda: (torch.manual_seed(1), run(x))[1])
 
     plain, prepared = seeded(model, model), mhc_compile.prepare(copy.deepcopy(model), (x,))
     bare = way in ATTACHING and draw.random() < 0.5 and not (way == "by_block" and "flat" in str(model.steps))

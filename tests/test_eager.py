@@ -56,6 +56,35 @@ def test_the_streams_between_sites_do_not_outlive_their_use(monkeypatch):
     assert net(inputs()).tolist() == [0, 0, 0, 0, 0, 1]
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_inference_follows_code_that_changes_after_the_sites_are_known(mode, monkeypatch):
+    class Changing(Block):
+        edit = staticmethod(lambda x: x)
+
+        def forward(self, x):
+            x = self.edit(x + self.attn(x * 1))
+            return x + self.mlp(x)
+
+    def written_out():
+        chain = Chain(x, model[0])
+        for block in model:
+            chain.site(block.attn(chain.hidden), block, "mhc0")
+            chain.apply(lambda stream: block.edit(stream.clone()))  # noqa: B023
+            chain.site(block.mlp(chain.hidden), block, "mhc1")
+        return chain.hidden
+
+    model, x = nn.Sequential(Changing(), Changing()).eval(), torch.randn(3, WIDTH)
+    randomise(mhc_compile.prepare(model, (x,)))
+    usual, write_read = [], eager_ops.write_read
+    monkeypatch.setattr(eager_ops, "write_read", lambda *args: usual.append(1) or write_read(*args))
+    with mode():
+        for edit in (lambda x: x, lambda x: x, torch.tanh, lambda x: x.mul_(2), lambda x: x + 1, lambda x: x):
+            usual.clear()
+            model[1].edit = edit
+            assert_same(model(x), written_out())
+    assert len(usual) == 1  # only the site that opens the chain
+
+
 def test_python_of_any_kind_in_a_branch(net, capsys, monkeypatch):
     def hook(module, args, output):
         print("seen")

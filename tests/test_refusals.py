@@ -126,6 +126,13 @@ def test_an_op_that_ends_a_planned_chain(net, between):
             run(inputs())
 
 
+def test_an_operand_of_the_trunk_that_changes_too_soon(net):
+    shift = torch.ones(WIDTH)
+    net.between = lambda x: (x + shift, shift.mul_(2))[0]
+    with pytest.raises(MHCError, match="changed in place before the next residual add"):
+        net(inputs())
+
+
 def test_a_norm_that_has_left_the_trunk():
     net = mixed(Net(depth=2, between=nn.LayerNorm(WIDTH)))
     net.between = None

@@ -74,17 +74,18 @@ def _around_sites(
     plan, this = plan_of(module), context.call
     if plan is not None and not plan.active:
         return _run(context, function, arguments, callback, paused)
-    if torch.jit.is_tracing() or frames.is_symbolic_tracing():
+    outermost = paused is None
+    if outermost and (torch.jit.is_tracing() or frames.is_symbolic_tracing()):
         raise MHCError(
             "torch.jit.trace and torch.fx cannot follow a model with mHC mixers. Use torch.export, or "
             "mhc_compile.remove(model) if the plain model is what you want."
         )
-    this.outside.notes["found"], outermost = True, paused is None
     if outermost and plan is not None and plan.root:
         context = context._replace(tape=Tape(observer=context.tape.observer))  # nothing is kept between its passes
     tape, before = context.tape, context.tape.early
     holder = Match().holder(this)
     if holder is this and "begun" not in this.notes:
+        this.outside.notes["found"] = True
         this.notes["begun"], tape.early = True, early.begin(module, arguments, context)
     holds = plan is not None and plan.holds_adds
     if holds and torch.is_grad_enabled():
@@ -100,9 +101,10 @@ def _around_sites(
         if isinstance(result, Tensor) and id(result) in tape.entries:
             tape.noted.clear()
         tape.catch_up()
-    own = context.arguments_of(this) or arguments
-    if plan is not None and holds and own.method == arguments.method and own.method in ("forward", *plan.methods):
-        Match().check_complete(this)
+    if plan is not None and holds and len(this.progress.ran) < len(plan.slots):
+        own = context.arguments_of(this) or arguments
+        if own.method == arguments.method and own.method in ("forward", *plan.methods):
+            Match().check_complete(this)
     if plan is not None and plan.ends_chains and this.parent is this.outside and not following.is_watched(context):
         carry.end_pass(this.token)
     elif holds or outermost:

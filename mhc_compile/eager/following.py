@@ -31,12 +31,13 @@ class TapeWeaver(Weaver):
 
     def value(self, node: fx.Node) -> Tensor:
         wanted = self.history.value(node)
-        if wanted not in self.operands:  # a summand of an earlier add in the same sum
-            for held in self.history.held.values():
-                pairs = zip(held.value.inputs, held.operands, strict=False)
-                self.operands.update(
-                    (value, tensor) for value, tensor in pairs if value is wanted and tensor is not None
-                )
+        if wanted not in self.operands:  # an operand of an earlier op, on the trunk or in the same sum
+            self.operands[wanted] = next(
+                tensor
+                for held in self.history.held.values()
+                for index, value in enumerate(held.value.inputs[: len(held.operands)])
+                if value is wanted and (tensor := held.operand(index)) is not None
+            )
         return self.operands[wanted]
 
     def size(self, node: fx.Node, dim: int) -> Any:
@@ -56,7 +57,7 @@ class TapeWeaver(Weaver):
         for held in map(self._held, step.body):
             value = held.value
             assert value.op is not None
-            operands = (made.get(item, own) for item, own in zip(value.inputs, held.operands, strict=True))
+            operands = (made[item] if item in made else held.operand(index) for index, item in enumerate(value.inputs))
             args, kwargs = values.thaw(value.args, operands, True), dict(values.thaw(value.kwargs, operands, True))
             with torch.no_grad() if torch.is_grad_enabled() and not held.grad else contextlib.nullcontext():
                 made[value] = value.op.function(*args, **kwargs)
@@ -126,9 +127,11 @@ def streams_behind(tensor: Tensor, context: Context) -> Carry | None:
     held, history = _pending(tensor, context)
     if history is None or (head := history.head()) is None:
         return held and held.carry  # type: ignore[return-value]
-    arrived, start, replay = TapeWeaver(history, context).arrive()
-    replay = replay if arrived.factor is None else ()
-    arrived = arrived.blended().cast(start.dtype, tensor.device)
+    # A block that skips itself under no_grad hands back a tensor that keeps its gradient, and so must its streams.
+    with torch.enable_grad() if tensor.requires_grad and not torch.is_grad_enabled() else contextlib.nullcontext():
+        arrived, start, replay = TapeWeaver(history, context).arrive()
+        replay = replay if arrived.factor is None else ()
+        arrived = arrived.blended().cast(start.dtype, tensor.device)
     if replay:
         start.take()
     return Carry(head, shards.local(arrived.values), shards.local(arrived.gates), tensor, replay)

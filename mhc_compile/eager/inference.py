@@ -9,21 +9,23 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, distributed, nn
 
-from mhc_compile import eager_ops, kernels
+from mhc_compile import kernels
 from mhc_compile.compat import modes, tensors
 from mhc_compile.eager import sites
 from mhc_compile.model.plan import WRAPPED, Plan, Wrapped
 from mhc_compile.runtime import matching, values
 from mhc_compile.runtime.calls import Call, Progress
-from mhc_compile.runtime.carry import Carry
+from mhc_compile.runtime.carry import Carry, Head
 from mhc_compile.runtime.matching import Sighting, Site
 from mhc_compile.runtime.slices import Slice
 from mhc_compile.runtime.stack import Arguments, Context
-from mhc_compile.runtime.tape import Noted, leaf
+from mhc_compile.runtime.tape import leaf, noted
 
 LONGEST = 64  # noted ops keep their tensors alive, so they go on the tape after this many
+_PLAIN = (Tensor, nn.Parameter)
 
 
 class _Current(threading.local):
@@ -34,13 +36,14 @@ current = _Current()
 
 
 def remember(site: Site, seen: Sighting, history: Slice) -> None:
-    """Note that a site has the plain form, if it does."""
+    """Note a site's branch, and its slot if it has the plain form."""
     candidate, called, route = site.candidate, matching.below(seen), history.verdict.route
     split, wrapped = candidate.split, vars(site.owner).get(WRAPPED)
     terms = (split.skip, *split.others)
     plain = len(terms) == 2 and not any(term.factors for term in terms) and site.slot.axis == -1 and not site.slot.waits
-    if wrapped is not None and called and plain and route is not None and not route.steps and not candidate.displaced:
-        wrapped.plain_sites[site.number] = called[0].module, site.slot
+    if wrapped is not None and called:
+        plain = plain and route is not None and not route.steps and not candidate.displaced
+        wrapped.seen_sites[site.number] = called[0].module, site.slot if plain else None
 
 
 def form(arguments: Arguments) -> tuple[Any, ...]:
@@ -52,14 +55,14 @@ class Block:
     """One call of a module that holds sites."""
 
     def __init__(self, context: Context, holder: Call, plan: Plan, wrapped: Wrapped) -> None:
-        self.context, self.holder, self.plan, self.known = context, holder, plan, wrapped.plain_sites
+        self.context, self.holder, self.plan, self.known = context, holder, plan, wrapped.seen_sites
         self.noted = context.tape.noted
 
     @staticmethod
     def suits(context: Context, wrapped: Wrapped) -> bool:
         tape = context.tape
         watched = tape.observer is not None or context.options is not None or (tape.early and tape.early.unopened)
-        return bool(wrapped.plain_sites) and not watched and not modes.is_transformed() and not _has_group()
+        return bool(wrapped.seen_sites) and not watched and not modes.is_transformed() and not _has_group()
 
     def has_branch(self, module: nn.Module) -> bool:
         return module in [branch for branch, _ in self.known.values()]
@@ -69,7 +72,7 @@ class Block:
         result = function(*arguments.args, **arguments.kwargs)
         call = self.context.call
         call.note_layer(module)
-        self.noted.append(Noted(module, arguments.args, arguments.kwargs, result, call))
+        self.noted.append(noted((module, arguments.args, arguments.kwargs, result, call)))
         return result
 
     def site(self, first: Tensor, second: Tensor) -> Tensor | None:
@@ -79,7 +82,7 @@ class Block:
         used = progress.used.get(id(owner), 0)
         number = (~used & (used + 1)).bit_length() - 1
         branch, slot = self.known.get(number, (None, None))
-        if slot is None or slot is not self.plan.slots[number] or not self.noted:
+        if slot is None or slot is not self.plan.slots[number] or not self.noted or torch.is_grad_enabled():
             return None
         last = self.noted[-1]
         output = last.result[0] if type(last.result) is tuple else last.result
@@ -88,27 +91,27 @@ class Block:
         start = entry and entry.held and entry.held.carry
         if last.op is not branch or (output is not first and output is not second) or not start or not entry:
             return None
-        head, like = start.head, (Tensor, skip.shape, start.dtype)
-        linked = head.holder is holder.token and (head.chain, head.axis) == (slot.chain, -1) and not head.kinds
-        same = (type(output), output.shape, output.dtype) == like == (type(skip), output.shape, skip.dtype)
-        if not (
-            linked and same and entry.version == tensors.version(skip) and skip.is_contiguous() and self._reads(skip)
-        ):
+        head, streams, gates, dtype, device = start.head, start.streams, start.gates, skip.dtype, skip.device
+        if head.holder is not holder.token or head.chain != slot.chain or head.axis != -1 or head.kinds:
             return None
-        tuning, device = self.plan.tuning, skip.device
+        if not (dtype is output.dtype is start.dtype and skip.shape == output.shape and self._reads(skip)):
+            return None
         mixer = sites.fitting((owner, f"mhc{number}"), head.rule, slot.width, device)  # type: ignore[arg-type]
-        if (
-            mixer is None
-            or (output.device, start.gates.device) != (device, device)
-            or not all(map(tensors.is_concrete, mixer))
-        ):
+        if mixer is None or entry.version != tensors.version(skip) or not (device == output.device == gates.device):
             return None
-        path = kernels.choose(tuning.kernels, device, start.dtype)
-        written, read, gates, _ = eager_ops.write_read(start.streams, output, start.gates, mixer, (), head.rule, path)
+        weight, bias, scale = mixer
+        operands = (skip, output, streams, gates, weight, bias, scale)
+        if not all([type(item) in _PLAIN and item.is_contiguous() for item in operands]) or not skip.numel():
+            return None
+        kernel, rule = kernels.load(kernels.choose(self.plan.tuning.kernels, device, dtype)).forward, head.rule
+        if not (weight.dtype is bias.dtype is scale.dtype is gates.dtype):
+            mixer = [item.to(gates.dtype) for item in mixer]
+        written, read, gates, _ = kernel(streams, output, gates, *mixer, rule)
         used_now = {**progress.used, id(owner): used | 1 << number}
         holder.progress = Progress(progress.ran, progress.waited, used_now, progress.opened)
-        call.progress = Progress((*call.progress.ran, number), *call.progress[1:])
-        head = head._replace(position=slot.position, used=used_now, age=next(values.serials))
+        ran, *rest = call.progress
+        call.progress = Progress((*ran, number), *rest)  # type: ignore[arg-type, misc]
+        head = Head(slot.chain, slot.position, -1, slot.width, rule, head.holder, used_now, next(values.serials))
         tape.bind_streams(read, leaf(read), Carry(head, written, gates, read))
         tape.sites += 1
         if len(self.noted) > LONGEST:

@@ -23,11 +23,10 @@ from mhc_compile.runtime.matching import Match, Sighting, Site, Unsearched
 from mhc_compile.runtime.recorder import Recorder
 from mhc_compile.runtime.slices import Slice
 from mhc_compile.runtime.stack import Context
-from mhc_compile.runtime.tape import Held, Noted, leaf
+from mhc_compile.runtime.tape import Held, leaf, noted
 from mhc_compile.runtime.values import Op, Value
 
 _WATCHES = ("requires_grad", "retain_grad", "register_hook")  # these ask for a tensor's gradient
-_noted = functools.partial(tuple.__new__, Noted)  # several times as fast as Noted
 
 
 class _Causal(Match):
@@ -56,7 +55,7 @@ class Runner(Recorder):
                     return read
             elif op.may_wait and not (kwargs and (kwargs.get("inplace") or "out" in kwargs)):
                 result = func(*args, **kwargs)
-                block.noted.append(_noted((op, args, kwargs, result, block.context.call)))
+                block.noted.append(noted((op, args, kwargs, result, block.context.call)))
                 return result
             elif kwargs.get("training") is False and values.is_dropout(op):
                 return args[0]
@@ -104,7 +103,7 @@ class Runner(Recorder):
             kept = [operands[0].clone(), *operands[1:]] if op.in_place else operands  # a longer sum may be a site
             result = op.function(*args, **kwargs)
             held = tape.record(value, operands, parents, result, keep=True)
-            held.operands = kept
+            held.operands, held.versions = kept, [*map(tensors.version, kept)]
             return result
         weaver = TapeWeaver(history, context, list(zip(value.inputs, operands, strict=True)))
         gates = None

@@ -34,24 +34,31 @@ class _Trial:
 
 
 _trials: weakref.WeakKeyDictionary[Optimizer, _Trial] = weakref.WeakKeyDictionary()
+_checked: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # those whose steps have shown that the mixers train
+
+
+def watch() -> None:
+    """Look at every optimizer's next steps, since mixers have joined or left one."""
+    _checked.clear()
+    _install()
 
 
 @functools.cache
-def install() -> None:
+def _install() -> None:
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)
 
 
 def _before_step(optimizer: Optimizer, *_: Any) -> None:
-    if torch.compiler.is_compiling() or optimizer in registry.checked:
+    if torch.compiler.is_compiling() or optimizer in _checked:
         return
-    registry.optimizers.add(optimizer)
+    registry.note(optimizer)
     names = {item: name for item, name in registry.mixers_beside(optimizer).items() if item.requires_grad}
     graded = {item for item in names if item.grad is not None}
     if names and not graded:
         return
     if steps_as_torch(optimizer) or not _start_trial(optimizer, names):
-        registry.checked.add(optimizer)
+        _checked.add(optimizer)
     if graded - held(*registry.optimizers) and (idle := graded - held(*registry.live())):
         warnings.warn(
             f"{min(names[item] for item in idle)} and other mHC mixers get gradients but are in no optimizer, so they "
@@ -83,7 +90,7 @@ def _after_step(optimizer: Optimizer, *_: Any) -> None:
     if torch.compiler.is_compiling() or (trial := _trials.pop(optimizer, None)) is None:
         return
     if any(map(_is_live, trial.weights.values())):
-        registry.checked.add(optimizer)
+        _checked.add(optimizer)
     elif trial.was_real(optimizer):
         for item in trial.weights.values():
             _values(item).zero_()

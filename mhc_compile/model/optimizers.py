@@ -31,11 +31,9 @@ def join(model: nn.Module, added: Iterable[tuple[nn.Module, nn.Parameter]], opti
     for optimizer, group, parameter in places:
         _insert(group, parameter, order, names[parameter])
         resuming.start_state(optimizer, parameter)
-    registry.models.add(model)
-    registry.optimizers.update(optimizers)
-    registry.checked.clear()
+    registry.note(*optimizers, with_mixers=[model])
     resuming.install()
-    first_steps.install()
+    first_steps.watch()
 
 
 def leave(removed: Iterable[nn.Parameter], optimizers: Sequence[Optimizer]) -> None:

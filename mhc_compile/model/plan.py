@@ -82,7 +82,7 @@ class Wrapped:
     around_sites: bool = False  # it holds a site, or lies above one
     is_branch: bool = False
     opaque: dict[Any, bool] = field(default_factory=dict)  # by form of arguments: whether it is layers alone
-    plain_sites: dict[int, Any] = field(default_factory=dict)  # by number: the branch and slot of each h + f(h)
+    seen_sites: dict[int, Any] = field(default_factory=dict)  # by number: the branch, and the slot of an h + f(h)
     scanned: object = None  # the generation in which ``early`` was worked out
     early: set[int] = field(default_factory=set)  # the chains of format 1 in and below it
     surveys: dict[Any, Any] = field(default_factory=dict)  # by form of arguments: how its format-1 chains open

@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from collections.abc import Iterable
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -11,7 +12,11 @@ from mhc_compile.model.groups import held
 
 models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # those that have been joined, stepped or loaded
-checked: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # those whose steps have shown that the mixers train
+
+
+def note(*known: Optimizer, with_mixers: Iterable[nn.Module] = ()) -> None:
+    optimizers.update(known)
+    models.update(with_mixers)
 
 
 def live() -> list[Optimizer]:

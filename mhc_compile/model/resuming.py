@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from mhc_compile.errors import MHCError
-from mhc_compile.model import registry
+from mhc_compile.model import first_steps, registry
 from mhc_compile.model.groups import Group, held, keeps_own_list
 from mhc_compile.model.plan import plan_of
 from mhc_compile.model.registry import mixers_beside
@@ -48,7 +48,7 @@ def install() -> None:
         if state_dict.get(KEY) and not mixers_beside(self):  # a model that was copied or unpickled with its mixers
             own = held(self)
             planned = [item for item in gc.get_objects() if issubclass(type(item), nn.Module) and plan_of(item)]
-            registry.models.update(item for item in planned if not own.isdisjoint(item.parameters()))
+            registry.note(with_mixers=[item for item in planned if not own.isdisjoint(item.parameters())])
         names = mixers_beside(self)
         if not (names or state_dict.get(KEY)) or (layout := _layout(self, state_dict, names)) is None:
             return load(self, state_dict, *args, **kwargs)
@@ -63,8 +63,8 @@ def install() -> None:
             raise
         for item in (held(self) & names.keys()) - self.state.keys():
             start_state(self, item)
-        registry.optimizers.add(self)
-        registry.checked.clear()  # a mixer may have left for an optimizer that is never loaded
+        registry.note(self)
+        first_steps.watch()  # a mixer may have left for an optimizer that is never loaded
         return result
 
     Optimizer.state_dict, Optimizer.load_state_dict = state_dict, load_state_dict  # type: ignore[method-assign]

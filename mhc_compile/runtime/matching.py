@@ -101,10 +101,12 @@ class Match:
 
     def holder(self, call: Call) -> Call:
         """The call that counts as the forward pass: the root's, or else the outermost of a planned model's."""
+        inner = call
+        while inner.parent is not None:
+            if (plan := self.plan(inner.module)) is not None and plan.root:
+                return inner
+            inner = inner.parent
         path = call.path
-        for outer in reversed(path):
-            if (plan := self.plan(outer.module)) is not None and plan.root:
-                return outer
         for outer in path:
             if (wrapped := vars(outer.module).get(WRAPPED)) is not None and wrapped.around_sites:
                 return outer

@@ -4,17 +4,18 @@ A ``Value`` is the history, and holds no tensor. A ``Held`` has what it takes to
 only from a site's result to the next layer. Both go when their tensor and all that was made from it have gone.
 """
 
+import functools
 import math
 import operator
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from mhc_compile.compat import modules, tensors
+from mhc_compile.errors import MHCError
 from mhc_compile.passes import nodes
 from mhc_compile.runtime import carry, values
 from mhc_compile.runtime.calls import Call
@@ -25,15 +26,25 @@ _EDITED, _SAME, _UNSEEN, _ITEM = map(values.op_of, (nodes.edited, nodes.same, no
 
 
 class Held:
-    __slots__ = ("carry", "grad", "lost", "mask", "operands", "parents", "reached", "value")
+    __slots__ = ("carry", "grad", "lost", "mask", "operands", "parents", "reached", "value", "versions")
 
     def __init__(self, value: Value, operands: Sequence[Tensor | None] = (), parents: Sequence["Held"] = ()) -> None:
         self.value, self.operands, self.parents = value, operands, parents
+        self.versions = [None if item is None else tensors.version(item) for item in operands]
         self.reached = bool(parents)  # streams may reach it; otherwise it is a sum that may yet open a chain
         self.grad = torch.is_grad_enabled()
         self.carry: Carry | None = None  # where the streams have been brought up to here
         self.mask: Tensor | None = None  # of a dropout
         self.lost: str | None = None  # what has parted the tensor from its streams
+
+    def operand(self, index: int) -> Tensor | None:
+        tensor = self.operands[index]
+        if tensor is not None and tensors.version(tensor) != self.versions[index]:
+            raise MHCError(
+                "A tensor that an op on the trunk used was changed in place before the next residual add, where that "
+                "op is repeated on the streams. Change a copy of it, or change it after that add."
+            )
+        return tensor
 
 
 class Entry(NamedTuple):
@@ -51,6 +62,9 @@ class Noted(NamedTuple):
     kwargs: Mapping[str, Any]
     result: Any
     call: Call
+
+
+noted = functools.partial(tuple.__new__, Noted)  # from a tuple, several times as fast as Noted
 
 
 class Tape:
@@ -80,8 +94,7 @@ class Tape:
 
     def bind(self, tensor: Tensor, value: Value, held: Held | None = None) -> Entry:
         key, entries = id(tensor), self.entries
-        reference = weakref.ref(tensor, lambda _: entries.pop(key, None))
-        value.tensor = weakref.ref(tensor)
+        value.tensor, reference = weakref.ref(tensor), weakref.ref(tensor, functools.partial(entries.pop, key))
         entry = entries[key] = Entry(reference, value, held, None if held is None else tensors.version(tensor))
         return entry
 
@@ -105,15 +118,16 @@ class Tape:
         return found
 
     def catch_up(self) -> None:
-        noted = self.noted.copy()
+        pending = self.noted.copy()
         self.noted.clear()
-        for op, args, kwargs, result, call in noted:
+        for op, args, kwargs, result, call in pending:
             if isinstance(op, Op):
                 if values.changes_something(op, args, kwargs, result):
                     self.record(*self.describe(op, args, kwargs, call), result)
                 continue
             inputs = [item for item in tensors.tree_leaves((args, kwargs)) if isinstance(item, Tensor)]
-            history, inner = [self.entry(item, call).value for item in inputs], Call(op, call, None)
+            history = [self.entry(item, call).value for item in inputs if item.is_floating_point()]
+            inner = Call(op, call, None)
             for item in tensors.tree_leaves(result):
                 if isinstance(item, Tensor) and not any(item is other for other in inputs):
                     self.bind(item, summary(history, item, inner, is_layer=True))
@@ -163,7 +177,7 @@ class Tape:
             self._weights[path[0]] = modules.plain_weights(path[0])
         return id(tensor) in self._weights[path[0]]
 
-    @cached_property
+    @functools.cached_property
     def _weights(self) -> dict[nn.Module, set[int]]:
         return {}
 
