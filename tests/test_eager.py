@@ -78,7 +78,7 @@ def test_inference_follows_code_that_changes_after_the_sites_are_known(mode, mon
     usual, write_read = [], eager_ops.write_read
     monkeypatch.setattr(eager_ops, "write_read", lambda *args: usual.append(1) or write_read(*args))
     with mode():
-        for edit in (lambda x: x, lambda x: x, torch.tanh, lambda x: x.mul_(2), lambda x: x + 1, lambda x: x):
+        for edit in (lambda x: x, lambda x: x, torch.tanh, lambda x: x.mul_(2), lambda x: x + 1, *[lambda x: x] * 2):
             usual.clear()
             model[1].edit = edit
             assert_same(model(x), written_out())
