@@ -11,6 +11,7 @@ from mhc_compile.distributed.initialization import initialize
 from mhc_compile.distributed.stages import Stage
 from mhc_compile.errors import MHCError, MHCWarning
 from mhc_compile.experiments import disabled, streams_of
+from mhc_compile.layer import HyperConnection
 from mhc_compile.model.groups import param_groups
 from mhc_compile.model.mixers import named_parameters
 from mhc_compile.preparation import prepare
@@ -26,6 +27,7 @@ __all__ = [
     "Benchmark",
     "Comparison",
     "Diagnosis",
+    "HyperConnection",
     "MHCError",
     "MHCWarning",
     "Report",

@@ -1,0 +1,95 @@
+"""The connection as a module, for models that wire mHC by hand."""
+
+import torch
+from torch import Tensor, nn
+
+from mhc_compile import eager_ops, kernels
+from mhc_compile.compat import modes, tensors
+from mhc_compile.errors import MHCError
+from mhc_compile.model import mixers
+from mhc_compile.options import Architecture, Tuning
+
+
+@torch.compiler.assume_constant_result
+def _choose(requested: str, device: torch.device, dtype: torch.dtype) -> str:
+    return kernels.choose(requested, device, dtype)
+
+
+class HyperConnection(nn.Module):
+    """One mixer: it writes a branch's output into the streams, and reads the next branch's input from them.
+
+    ``place`` is its number in the chain. Fresh mixers favour each stream in turn, which lets the streams grow apart.
+    """
+
+    def __init__(
+        self,
+        width: int,
+        place: int,
+        *,
+        streams: int = 4,
+        mixing: str = "sinkhorn",
+        iterations: int = 20,
+        kernels: str = "auto",
+        device: torch.device | str | None = None,
+    ) -> None:
+        super().__init__()
+        for name, value, least in (("width", width, 1), ("place", place, 0), ("streams", streams, 2)):
+            if type(value) is not int or value < least:
+                raise MHCError(f"HyperConnection needs a whole number of at least {least} as {name}, not {value!r}.")
+        self.width, self.place = width, place
+        self.rule, self.kernels = Architecture(streams, mixing, iterations).rule, Tuning(kernels=kernels).kernels
+        values = mixers.initial_values(self.rule, place, width, device or torch.get_default_device())
+        self.weight, self.bias, self.scale = map(nn.Parameter, values)
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        values = mixers.initial_values(self.rule, self.place, self.width, self.weight.device)
+        for parameter, value in zip((self.weight, self.bias, self.scale), values, strict=True):
+            parameter.copy_(value)
+
+    def widen(self, hidden: Tensor) -> Tensor:
+        """``[..., C]`` as n equal streams ``[..., n, C]``, without a copy."""
+        return hidden.unsqueeze(-2).expand(*hidden.shape[:-1], self.rule.streams, -1)
+
+    def forward(
+        self, streams: Tensor, branch: Tensor | None = None, gates: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The new streams, the next branch's input, and the gates of the next write. Without a branch it only reads."""
+        write = [tensor for tensor in (branch, gates) if tensor is not None]
+        self._check(streams, write)
+        mixer, rule = (self.weight, self.bias, self.scale), self.rule
+        path = _choose(self.kernels, streams.device, streams.dtype)
+        if torch.compiler.is_compiling() and not torch.compiler.is_exporting():
+            # Without ".default": the passes look for that overload, and so leave these calls as they are.
+            settings = rule.mixing, rule.iterations, path
+            if not write:
+                return streams, *torch.ops.mhc.read(streams, *mixer, *settings)[:2]
+            return torch.ops.mhc.write_read(streams, *write, *mixer, [], *settings)[:3]
+        plain = not torch.compiler.is_exporting() and not modes.is_transformed()
+        path = path if plain and all(map(tensors.is_concrete, (streams, *write, *mixer))) else "definition"
+        if branch is None or gates is None:
+            return streams, *eager_ops.read(streams, mixer, rule, path)[:2]
+        return eager_ops.write_read(streams, branch, gates, mixer, (), rule, path)[:3]
+
+    def _check(self, streams: Tensor, write: list[Tensor]) -> None:
+        """The kernels trust every shape and device."""
+        n, tokens = self.rule.streams, streams.shape[:-2]
+        if streams.shape[-2:] != (n, self.width) or not streams.is_floating_point():
+            raise MHCError(
+                f"The streams must be floating-point, of shape [..., {n}, {self.width}], not {streams.dtype} of shape "
+                f"{list(streams.shape)}. widen(hidden) makes the first ones."
+            )
+        if len(write) == 1:
+            raise MHCError("A write needs both the branch's output and the gates that came with the branch's input.")
+        shapes = [(*tokens, self.width), (*tokens, self.rule.gates)] if write else []
+        shapes += mixers.shapes(self.rule, self.width)
+        names = [*("branch", "gates")[: len(write)], *mixers.PARTS]
+        for name, tensor, shape in zip(names, [*write, self.weight, self.bias, self.scale], shapes, strict=True):
+            if tensor.shape != shape or tensor.device != streams.device:
+                raise MHCError(
+                    f"With these streams, {name} must have shape {list(shape)} on {streams.device}, "
+                    f"not {list(tensor.shape)} on {tensor.device}."
+                )
+
+    def extra_repr(self) -> str:
+        return f"{self.width}, {self.place}, streams={self.rule.streams}, mixing={self.rule.mixing!r}"
