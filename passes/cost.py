@@ -52,3 +52,14 @@ def block_lengths(run: Run, recompute: int | str) -> tuple[int, ...]:
         return tuple((run.sites + index) // blocks for index in reversed(range(blocks)))
     length = recompute or 1
     return tuple(min(length, run.sites - start) for start in range(0, run.sites, length))
+
+
+def forward_traffic(streams: int) -> int:
+    """The values per token and channel that Triton's forward moves at a site: a write, then a read."""
+    return (2 * streams + 1) + (streams + 1)
+
+
+def backward_traffic(streams: int, replayed: int) -> int:
+    """The same for the backward of a site that comes ``replayed`` writes into its block."""
+    replay = 2 if replayed == 1 else replayed and replayed + streams  # from two on, it stores what it rebuilt
+    return 4 * streams + 5 + replay

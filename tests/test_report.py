@@ -133,6 +133,12 @@ def test_predicted_memory_follows_the_call_and_the_option():
     assert reports[2].saved_bytes < kept.saved_bytes == reports[2].bytes_without_recompute
 
 
+def test_traffic_counts_each_blocks_replays():
+    report, row = explain(Net(2), inputs(), recompute=3), WIDTH * 4
+    assert report.forward_bytes_per_token == 4 * 14 * row
+    assert report.backward_bytes_per_token == (21 + 23 + 27 + 21) * row
+
+
 def test_stages_show_each_pass_under_module_names():
     (graph,) = explain(Net(2), inputs(), recompute=4).graphs
     counts = {

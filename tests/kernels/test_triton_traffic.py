@@ -8,6 +8,7 @@ import pytest
 pytest.importorskip("triton")
 
 from mhc_compile.kernels.triton import runtime
+from mhc_compile.passes import cost
 from tests.kernels.triton_tools.traffic import block_mean, count, total
 
 pytestmark = pytest.mark.skipif(not runtime.INTERPRETED, reason="counted in the interpreter")
@@ -38,6 +39,12 @@ def test_backward_without_recompute():
 @pytest.mark.parametrize("block", [8, 12])
 def test_backward_averaged_over_a_block(block):
     assert 21 < block_mean(block, WIDTH).unique <= 32
+
+
+def test_the_cost_model_lacks_only_weights_and_coefficients():
+    assert 0 < total(count("forward", WIDTH)).unique - cost.forward_traffic(4) < 0.3
+    rest = [backward(writes).unique - cost.backward_traffic(4, writes - 1) for writes in (1, 2, 3, 12)]
+    assert min(rest) > 0 and max(rest) - min(rest) < 0.5
 
 
 def test_identity_mixing_moves_less():

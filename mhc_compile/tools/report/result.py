@@ -22,7 +22,14 @@ class Report(Findings):
 
     def to_dict(self) -> dict[str, Any]:
         graphs = [{"runs": graph.runs} for graph in self.graphs]
-        return {"model": self.model, "model_parameters": self.model_parameters, **super().to_dict(), "graphs": graphs}
+        return {
+            "model": self.model,
+            "model_parameters": self.model_parameters,
+            **super().to_dict(),
+            "forward_bytes_per_token": self.forward_bytes_per_token,
+            "backward_bytes_per_token": self.backward_bytes_per_token,
+            "graphs": graphs,
+        }
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), indent=2)

@@ -37,6 +37,11 @@ def facts(report: Findings) -> dict[str, str]:
             f"{readable_bytes(report.saved_bytes)} for the backward, "
             f"{readable_bytes(report.bytes_without_recompute)} without recompute"
         )
+    if sites:
+        rows["Traffic on a GPU"] = (
+            f"{readable_bytes(report.forward_bytes_per_token)} per token forward, "
+            f"{readable_bytes(report.backward_bytes_per_token)} backward (computed)"
+        )
     rows["Capture"] = ", ".join(
         [
             counted(len(report.graphs), "graph"),
