@@ -36,7 +36,7 @@ def _read(streams: Tensor, mixer: Mixer, iterations: int) -> tuple[Tensor, Tenso
     weight, bias, scale = mixer
     z = _logits(streams, weight)
     post = 2 * torch.sigmoid(scale[1] * z[..., N : 2 * N] + bias[N : 2 * N])
-    matrix = sinkhorn((scale[2] * z[..., 2 * N :] + bias[2 * N :]).unflatten(-1, (N, N)), iterations)
+    matrix = sinkhorn((scale[2] * z[..., 2 * N :] + bias[2 * N :]).unflatten(-1, (N, N)), Rule(iterations=iterations))
     return _collapse(streams, scale[0] * z[..., :N] + bias[:N]), post, matrix
 
 

@@ -18,9 +18,8 @@ import torch
 import typer
 
 ROOT = Path(__file__).resolve().parents[1]
-TESTS = ("tests/test_gpu.py", "tests/kernels/test_triton*.py")
-TOY_TESTS = ("tests/test_gpu.py", "tests/kernels/test_triton_traffic.py")
-GPU_ROWS = ("gpu-connection", "gpu-llama-4096", "gpu-llama-7168")
+TESTS = ("-m", "gpu", "tests/test_gpu.py", "tests/kernels/test_triton.py")
+GPU_ROWS = ("gpu-connection", "gpu-llama-4096", "gpu-single-pass", "gpu-llama-7168")
 PASSED, FAILED, LATE = "passed", "failed", "ran out of time"
 
 
@@ -32,14 +31,13 @@ class Stage:
 
 
 def stages(toy: bool, output: Path) -> list[Stage]:
-    files = [str(path.relative_to(ROOT)) for glob in (TOY_TESTS if toy else TESTS) for path in sorted(ROOT.glob(glob))]
     workers = min(8, (os.cpu_count() or 1) // 2)
     parallel = ["-n", str(workers)] if workers > 1 and importlib.util.find_spec("xdist") else []
     size = ["--toy"] if toy else []
     benchmarks = ["benchmarks", *size, "--output", str(output), *GPU_ROWS]
     more = ["autocast-step"] if toy else ["autocast", "autocast-step", "targets", "peers"]
     return [
-        Stage("tests", ["pytest", "-q", *parallel, *files], 0.28),
+        Stage("tests", ["pytest", "-q", *parallel, *TESTS], 0.28),
         Stage("tile search", ["benchmarks.tiles", *size, "--output", str(output / "tiles.json")], 0.48),
         Stage("benchmarks", [*benchmarks, *more], 0.97),
         Stage("summary", [*benchmarks, *more, "--show"], 1.0),

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from benchmarks.contestants import Build
+from benchmarks.records import Figure
 from benchmarks.setting import Setting
 from mhc_compile.compat import isolation
 from mhc_compile.tools.measure.memory import Memory, measure_memory
@@ -30,6 +31,11 @@ class Race:
     def total(self, name: str, less: str | None = None) -> np.ndarray:
         """A step's seconds in each round."""
         return self.times[name].sum(1) - (self.times[less].sum(1) if less else 0)
+
+    def peaks(self, *but: str) -> list[Figure]:
+        return [
+            Figure(f"Peak: {name}", used.peak / 2**20, " MiB") for name, used in self.memory.items() if name not in but
+        ]
 
 
 def copy_bytes(setting: Setting) -> int:

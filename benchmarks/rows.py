@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import comparisons, eager, targets
+from benchmarks import comparisons, eager, targets, triton_host
 from benchmarks.records import Result
 from benchmarks.setting import Setting
 from mhc_compile.compat import dynamo
@@ -30,12 +30,18 @@ ROWS = {
     "cpu-step": Row(targets.cpu_step, "targets", "cpu"),
     "cpu-scaling": Row(targets.cpu_scaling, "targets", "cpu"),
     "cpu-decode": Row(targets.cpu_decode, "targets", "cpu"),
+    "cpu-host": Row(targets.cpu_host, "targets", "cpu"),
+    "cpu-variants": Row(targets.cpu_variants, "targets", "cpu"),
     "cpu-blended-step": Row(targets.cpu_blended_step, "targets", "cpu"),
     "cpu-eager-step": Row(eager.step, "targets", "cpu"),
     "cpu-generate": Row(eager.generation, "targets", "cpu"),
     "cpu-eager-memory": Row(eager.memory, "targets", "cpu"),
+    "triton-host": Row(triton_host.row, "targets", "cpu"),
     "gpu-connection": Row(targets.gpu_connection, "targets", "cuda"),
     "gpu-llama-4096": Row(partial(targets.gpu_llama, width=4096, most=10), "targets", "cuda"),
+    "gpu-single-pass": Row(
+        partial(targets.gpu_llama, width=4096, most=6.7, single_pass=True, recompute=2), "targets", "cuda"
+    ),
     "gpu-llama-7168": Row(partial(targets.gpu_llama, width=7168, most=6.7), "targets", "cuda"),
     "memory": Row(targets.memory, "targets"),
     "memory-blocks": Row(targets.memory_blocks, "targets"),
@@ -46,7 +52,13 @@ ROWS = {
     "autocast-step": Row(comparisons.autocast_step, "peers", "cuda"),  # most CPUs have no fast bfloat16 products
 }
 GROUPS = ("targets", "peers")
-REPEATS = ("cpu-connection-2", "gpu-llama-7168", "width-1024", "width-4096")  # the code of other rows
+REPEATS = (
+    "cpu-connection-2",
+    "gpu-single-pass",
+    "gpu-llama-7168",
+    "width-1024",
+    "width-4096",
+)  # the code of other rows
 
 
 def _belongs(name: str, setting: Setting) -> bool:

@@ -5,6 +5,7 @@ import statistics
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -32,24 +33,34 @@ def cpu_connection(setting: Setting, threads: int) -> Result:
     before = torch.get_num_threads()
     torch.set_num_threads(threads)
     try:
-        run = race(setting, _against(contestants.connection(setting, sites, tokens, width), BY_HAND), 15, 9)
+        run = race(
+            setting, _against(contestants.connection(setting, sites, tokens, width), BY_HAND), 15, 9, with_memory=True
+        )
     finally:
         torch.set_num_threads(before)
     ours, theirs = run.total(OURS, less=STUBS), run.total(BY_HAND, less=STUBS)
     figures = [
-        Figure.of("Connection, speed against Inductor's best", theirs / ours, "×", at_least=2.8),
+        Figure.of(
+            "Connection, speed against Inductor's best",
+            theirs / ours,
+            "×",
+            at_least=4.5 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 2.8,
+        ),
         Figure.of("Ours, per site", 1000 * ours / sites, " ms"),
         Figure.of("Inductor's best, per site", 1000 * theirs / sites, " ms"),
+        *run.peaks(STUBS),
     ]
     where = f"float32, {tokens} tokens, C = {width}, {sites} sites, {threads} thread{'s' * (threads > 1)}"
     return Result(where, figures, rounds=len(ours))
 
 
-def _overhead(workload: Workload, where: str, most: float, seconds: float, rounds: int) -> Result:
-    run = race(workload.setting, {PLAIN: workload.plain, OURS: workload.ours}, seconds, rounds)
+def _overhead(workload: Workload, where: str, most: float, seconds: float, rounds: int, **options: Any) -> Result:
+    builds = {PLAIN: workload.plain, OURS: lambda: workload.ours(**options)}
+    run = race(workload.setting, builds, seconds, rounds, with_memory=True)
     figures = [
         Figure.of("Time over the plain model", percent_over(run.total(OURS), run.total(PLAIN)), "%", at_most=most),
         Figure.of("The plain model under Inductor", 1000 * run.total(PLAIN), " ms"),
+        *run.peaks(),
     ]
     return Result(where, figures, rounds=len(run.times[OURS]))
 
@@ -82,7 +93,35 @@ def cpu_blended_step(setting: Setting) -> Result:
 def cpu_decode(setting: Setting) -> Result:
     context = setting.size(128, 4)
     where = f"GPT-2 decoding one token after {context}"
-    return _overhead(contestants.gpt2_decoding(setting, context), where, 10, 15, 50)
+    return _overhead(contestants.gpt2_decoding(setting, context), where, 8, 15, 50)
+
+
+def cpu_host(setting: Setting) -> Result:
+    """A model so small that Python is all its time."""
+    layers = setting.size(12, 1)
+    workload = contestants.gpt(setting, layers, (1, 4), 16)
+    builds: dict[str, Build] = {PLAIN: workload.plain, OURS: workload.ours}
+    builds |= {f"{name}, by block": functools.partial(workload.block_by_block, name == OURS) for name in (PLAIN, OURS)}
+    run = race(setting, builds, 5, 200, with_memory=True)
+    figures = [
+        Figure.of(f"Step against the plain model{way}", run.total(OURS + way) / run.total(PLAIN + way), "×", at_most=2)
+        for way in ("", ", by block")
+    ]
+    figures += [Figure.of("The plain model under Inductor", 1000 * run.total(PLAIN), " ms"), *run.peaks()]
+    return Result(f"GPT step, C = 16, 4 tokens, {layers} layers", figures, rounds=len(run.times[OURS]))
+
+
+def cpu_variants(setting: Setting) -> Result:
+    """Under autocast, since 16-bit streams are meant for it."""
+    sites, tokens, width = setting.size((SITES, 2048, 512), (2, 16, 16))
+    workload = contestants.connection(setting, sites, tokens, width, autocast=True)
+    variants = {"single_pass=True": {"single_pass": True}, "bfloat16 streams": {"stream_dtype": torch.bfloat16}}
+    builds = {name: functools.partial(workload.ours, **options) for name, options in variants.items()}
+    run = race(setting, _against(workload) | builds, 15, 9, with_memory=True)
+    ours = run.total(OURS, less=STUBS)
+    figures = [Figure.of(f"Time with {name}", run.total(name, less=STUBS) / ours, "×", at_most=1) for name in variants]
+    where = f"Connection under autocast, {tokens} tokens, C = {width}, {sites} sites"
+    return Result(where, [*figures, *run.peaks(STUBS)], rounds=len(ours))
 
 
 def cpu_scaling(setting: Setting) -> Result:
@@ -181,7 +220,14 @@ def gpu_connection(setting: Setting) -> Result:
     return Result(where, figures, rounds=len(ours), notes=run.notes)
 
 
-def gpu_llama(setting: Setting, width: int, most: float) -> Result:
-    layers, shape, width = setting.size((4, (2, 4096), width), (1, (2, 8), width // 128))
+def gpu_llama(setting: Setting, width: int, most: float, **options: Any) -> Result:
+    layers, shape, width = setting.size((12, (2, 4096), width), (1, (2, 8), width // 128))
     where = f"{layers} Llama blocks, bfloat16, {shape[0] * shape[1]} tokens, C = {width}"
-    return _overhead(contestants.llama(setting, layers, shape, width), where, most, 5, 9)
+    return _overhead(
+        contestants.llama(setting, layers, shape, width),
+        where + (f", {options}" if options else ""),
+        most,
+        5,
+        9,
+        **options,
+    )

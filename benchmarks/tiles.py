@@ -23,7 +23,7 @@ from rich.table import Table
 CANDIDATES = {
     "write_project": [(64, 64, 8, 1, 1), (64, 32, 8, 4, 1), (32, 64, 8, 3, 1), (32, 32, 4, 3, 3), (64, 64, 16, 3, 1)],
     "read": [(1, 1024, 4, 1, 1), (1, 4096, 8, 1, 1), (1, 4096, 4, 1, 1)],
-    "replay": [(1, 512, 2, 1, 1), (1, 2048, 8, 1, 1), (4, 256, 4, 1, 1)],
+    "replay": [(1, 1024, 4, 1, 1), (1, 2048, 8, 1, 1), (4, 256, 4, 1, 1)],
     "gradients": [(16, 64, 4, 3, 2), (16, 64, 4, 1, 2), (32, 64, 8, 3, 1), (16, 128, 16, 3, 1)],
 }
 FORWARD_KERNELS = ("write_project", "read")
@@ -75,6 +75,7 @@ def search(table: dict[Any, Any], dtype: torch.dtype, options: argparse.Namespac
     """Try each kernel's candidates in turn, and leave the best in ``table``."""
     from triton.runtime.errors import OutOfResources
 
+    from mhc_compile.kernels.triton import launches
     from mhc_compile.kernels.triton.tiles import Tile
 
     runs = steps(options.tokens, options.width, dtype, options.toy)
@@ -87,6 +88,7 @@ def search(table: dict[Any, Any], dtype: torch.dtype, options: argparse.Namespac
         best, fastest = table[key], float("inf")
         for tile in list(dict.fromkeys([best, *scaled]))[: 2 if options.toy else None]:
             table[key] = tile
+            launches.cached.cache_clear()
             row = {"kernel": kernel, "itemsize": dtype.itemsize, "tile": tile._asdict(), "step": direction}
             try:
                 right = agree(runs[direction](), expected[direction])
@@ -101,6 +103,7 @@ def search(table: dict[Any, Any], dtype: torch.dtype, options: argparse.Namespac
             if taken < MARGIN * fastest:
                 best, fastest = tile, taken
         table[key] = best
+        launches.cached.cache_clear()
 
 
 def show(rows: list[dict[str, Any]], title: str) -> None:
@@ -137,14 +140,21 @@ def main() -> None:
 
     chip = runtime.chip(torch.device("cpu" if options.toy else "cuda"))
     table, device = tiles.table(chip), "interpreter" if options.toy else torch.cuda.get_device_name()
-    rows = [row for dtype in (torch.bfloat16, torch.float32) for row in search(table, dtype, options)]
-    winners = [f'("{kernel}", {itemsize}): Tile{tuple(tile)},' for (kernel, itemsize), tile in table.items()]
-
     setting = {"device": device, "tokens": options.tokens, "width": options.width}
     versions = {"torch": torch.__version__, "triton": triton.__version__}
-    found = {"rows": rows, "table": tiles.table_name(chip), "winners": winners}
     options.output.parent.mkdir(parents=True, exist_ok=True)
-    options.output.write_text(json.dumps(setting | versions | found, indent=2))
+    rows: list[dict[str, Any]] = []
+
+    def store(**more: Any) -> None:
+        found = {"rows": rows, "table": tiles.table_name(chip), **more}
+        options.output.write_text(json.dumps(setting | versions | found, indent=2))
+
+    for dtype in (torch.bfloat16, torch.float32):
+        for row in search(table, dtype, options):
+            rows.append(row)
+            store()  # a time limit may end the search
+    winners = [f'("{kernel}", {itemsize}): Tile{tuple(tile)},' for (kernel, itemsize), tile in table.items()]
+    store(winners=winners)
     show(rows, f"{device}, {options.tokens} tokens, C = {options.width}")
     print(f"{tiles.table_name(chip)} = {{", *(f"    {line}" for line in winners), "}", sep="\n")
     if any(row.get("problem") == "wrong results" for row in rows):

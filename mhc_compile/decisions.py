@@ -103,6 +103,7 @@ class Ledger:
             width=slot.width,
             streams=site.rule.streams,
             mixing=site.rule.mixing,
+            single_pass=site.rule.single_pass,
             dtype=str(dtype).removeprefix("torch."),
             kernels=_kernel_path(site.tuning.kernels, nodes.device(site.candidate.add), dtype),
             mixer=self.key(site.mixer, site.call),
@@ -166,7 +167,7 @@ def _lines(decisions: Decisions) -> Iterator[str]:
         start = f"opens with {first.opening_mixer}" if first.opening_mixer else "continues from an earlier graph"
         yield (
             f"chain {number} {start}: {first.streams} {first.dtype} streams of width {first.width}, "
-            f"{first.mixing} mixing, {first.kernels} kernels"
+            f"{first.kind}, {first.kernels} kernels"
         )
         for site in chain:
             yield f"  site {site.position} in {site.label}, mixer {site.mixer}, at {site.source}"

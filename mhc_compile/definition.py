@@ -1,45 +1,69 @@
 """The function in plain PyTorch: the definition that every kernel is tested against.
 
 It is mHC (arXiv 2512.24880, equations 7 to 9) with DeepSeek-V4's epsilons and orientation.
-Streams are ``[..., n, C]``. A read hands its write the *gates*, ``[..., n + n²]``: ``post``, then
-``res`` row by row. Identity mixing has no matrix, so its gates are ``post`` alone.
+Streams are ``[..., n, C]``. A read hands its write the *gates*: ``post``, then ``res`` row by row unless the mixing is
+the identity. In single-pass mHC (arXiv 2609.19969) ``pre`` follows them, for the read after that write.
 """
 
+import ast
 import contextlib
+import functools
 import itertools
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 EPS = 1e-6
 MIXINGS = ("sinkhorn", "identity", "permutations", "unconstrained")
+EXPONENTIAL = "exponential"  # Sinkhorn that starts from exp(logits) in place of their softmax, as some models spell it
 
 Blend = tuple[Tensor, Tensor]  # a factor and a shift
 
 
-@dataclass(frozen=True)
-class Rule:
-    """How a mixer's projection becomes coefficients."""
+class Rule(NamedTuple):
+    """How a mixer's projection becomes coefficients. Only a model that spells out mHC has constants of its own."""
 
     streams: int = 4
     mixing: str = "sinkhorn"
     iterations: int = 20
+    single_pass: bool = False
+    norm_eps: float = EPS
+    pre_eps: float = EPS
+    post_gain: float = 2.0
+    post_eps: float = 0.0
+    start_eps: float = EPS  # added to the matrix before the rounds
+    sum_eps: float = EPS  # added to each of their sums
+    transposed: bool = True  # res is the matrix's transpose
 
     @property
     def rows(self) -> int:
         """Rows of a mixer's weight: pre, post, then those of the matrix."""
         n = self.streams
-        if self.mixing == "identity":
-            return 2 * n
-        return 2 * n + (math.factorial(n) if self.mixing == "permutations" else n * n)
+        return 2 * n + (math.factorial(n) if self.mixing == "permutations" else self.entries)
+
+    @property
+    def entries(self) -> int:
+        """Those of ``res`` among the gates."""
+        return 0 if self.mixing == "identity" else self.streams**2
 
     @property
     def gates(self) -> int:
         """Values per token that a read hands to its write."""
-        n = self.streams
-        return n if self.mixing == "identity" else n + n * n
+        return self.streams * (1 + self.single_pass) + self.entries
+
+    @property
+    def text(self) -> str:
+        """The rule as an op's argument."""
+        own = [f"{name}={value!r}" for name, value in self._asdict().items() if value != self._field_defaults[name]]
+        return ", ".join(own) or "default"
+
+    @staticmethod
+    @functools.cache
+    def parse(text: str) -> "Rule":
+        pairs = [] if text == "default" else [item.split("=") for item in text.split(", ")]
+        return Rule(**{name: ast.literal_eval(value) for name, value in pairs})
 
 
 def coefficient_dtype(streams: torch.dtype) -> torch.dtype:
@@ -57,19 +81,20 @@ def permutation_matrices(n: int) -> Tensor:
     return torch.eye(n, device="cpu")[torch.tensor(list(itertools.permutations(range(n))), device="cpu")]
 
 
-def sinkhorn(logits: Tensor, iterations: int) -> Tensor:
-    matrix = logits.softmax(-1) + EPS
-    matrix = matrix / (matrix.sum(-2, keepdim=True) + EPS)
-    for _ in range(iterations - 1):
-        matrix = matrix / (matrix.sum(-1, keepdim=True) + EPS)
-        matrix = matrix / (matrix.sum(-2, keepdim=True) + EPS)
+def sinkhorn(logits: Tensor, rule: Rule) -> Tensor:
+    """Rounds of rows, then columns. A softmax is the first step over the rows."""
+    axes = [-1, -2] * rule.iterations
+    matrix, axes = (logits.exp(), axes) if rule.mixing == EXPONENTIAL else (logits.softmax(-1), axes[1:])
+    matrix = matrix + rule.start_eps
+    for axis in axes:
+        matrix = matrix / (matrix.sum(axis, keepdim=True) + rule.sum_eps)
     return matrix
 
 
-def project(streams: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+def project(streams: Tensor, weight: Tensor, rule: Rule) -> tuple[Tensor, Tensor]:
     """The normalised projection ``z [..., rows]`` and the inverse RMS ``[..., 1]`` that scaled it."""
     flat = streams.flatten(-2).to(coefficient_dtype(streams.dtype))
-    inverse_rms = torch.rsqrt(flat.square().mean(-1, keepdim=True) + EPS)
+    inverse_rms = torch.rsqrt(flat.square().mean(-1, keepdim=True) + rule.norm_eps)
     return (flat @ weight.to(flat.dtype).T) * inverse_rms, inverse_rms
 
 
@@ -80,17 +105,26 @@ def coefficients(z: Tensor, bias: Tensor, scale: Tensor, rule: Rule) -> tuple[Te
     if rule.mixing == "unconstrained":
         z = z.tanh()
     parts = zip(z.split(sizes, -1), scale.to(z.dtype), bias.to(z.dtype).split(sizes), strict=True)
-    pre, post, logits = (part * factor + offset for part, factor, offset in parts)
+    pre, post, res = (part * factor + offset for part, factor, offset in parts)
     if rule.mixing != "unconstrained":
-        pre, post = pre.sigmoid() + EPS, 2 * post.sigmoid()
-    if rule.mixing == "identity":
-        return pre, post
+        pre, post = pre.sigmoid() + rule.pre_eps, rule.post_gain * post.sigmoid() + rule.post_eps
     if rule.mixing == "permutations":
-        logits = logits.softmax(-1) @ permutation_matrices(n).flatten(1).to(z)
-    matrix = logits.unflatten(-1, (n, n))
-    if rule.mixing == "sinkhorn":
-        matrix = sinkhorn(matrix, rule.iterations)
-    return pre, torch.cat([post, matrix.mT.flatten(-2)], -1)
+        res = res.softmax(-1) @ permutation_matrices(n).flatten(1).to(z)
+    if rule.entries:
+        matrix = res.unflatten(-1, (n, n))
+        matrix = sinkhorn(matrix, rule) if rule.mixing in ("sinkhorn", EXPONENTIAL) else matrix
+        res = (matrix.mT if rule.transposed else matrix).flatten(-2)
+    return pre, torch.cat([post, res, pre] if rule.single_pass else [post, res], -1)
+
+
+def reading(pre: Tensor, used: Tensor | None, rule: Rule) -> Tensor:
+    """The weights of a read: its own mixer's ``pre``, or in single-pass mHC that of the gates which the write ``used``.
+
+    There a read that follows no write is the streams' mean.
+    """
+    if not rule.single_pass:
+        return pre
+    return torch.full_like(pre, 1 / rule.streams) if used is None else used[..., -rule.streams :]
 
 
 def combine(streams: Tensor, pre: Tensor) -> Tensor:
@@ -98,10 +132,12 @@ def combine(streams: Tensor, pre: Tensor) -> Tensor:
     return (pre.unsqueeze(-1) * streams).sum(-2).to(streams.dtype)
 
 
-def read(streams: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, rule: Rule) -> tuple[Tensor, Tensor]:
+def read(
+    streams: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, rule: Rule, used: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """The next branch's input ``u [..., C]`` and the gates of the next write."""
-    pre, gates = coefficients(project(streams, weight)[0], bias, scale, rule)
-    return combine(streams, pre), gates
+    pre, gates = coefficients(project(streams, weight, rule)[0], bias, scale, rule)
+    return combine(streams, reading(pre, used, rule)), gates
 
 
 def blend(streams: Tensor, factor: Tensor | None, shift: Tensor | None) -> Tensor:
@@ -119,6 +155,6 @@ def write(
     """``X'ᵢ = Σⱼ resᵢⱼ·Bⱼ + postᵢ·y``, rounded once to the streams' dtype. ``B`` is the ``blend``."""
     n = streams.shape[-2]
     mixed = blend(streams.to(gates.dtype), factor, shift)
-    if gates.shape[-1] > n:
-        mixed = gates[..., n:].unflatten(-1, (n, n)) @ mixed
+    if gates.shape[-1] > 2 * n:
+        mixed = gates[..., n : n + n * n].unflatten(-1, (n, n)) @ mixed
     return (mixed + gates[..., :n, None] * branch.unsqueeze(-2)).to(streams.dtype)

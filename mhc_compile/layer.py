@@ -29,6 +29,7 @@ class HyperConnection(nn.Module):
         streams: int = 4,
         mixing: str = "sinkhorn",
         iterations: int = 20,
+        single_pass: bool = False,
         kernels: str = "auto",
         device: torch.device | str | None = None,
     ) -> None:
@@ -37,7 +38,8 @@ class HyperConnection(nn.Module):
             if type(value) is not int or value < least:
                 raise MHCError(f"HyperConnection needs a whole number of at least {least} as {name}, not {value!r}.")
         self.width, self.place = width, place
-        self.rule, self.kernels = Architecture(streams, mixing, iterations).rule, Tuning(kernels=kernels).kernels
+        self.rule = Architecture(streams, mixing, iterations, single_pass=single_pass).rule
+        self.kernels, self._rule_text = Tuning(kernels=kernels).kernels, self.rule.text
         values = mixers.initial_values(self.rule, place, width, device or torch.get_default_device())
         self.weight, self.bias, self.scale = map(nn.Parameter, values)
 
@@ -61,7 +63,7 @@ class HyperConnection(nn.Module):
         path = _choose(self.kernels, streams.device, streams.dtype)
         if torch.compiler.is_compiling() and not torch.compiler.is_exporting():
             # Without ".default": the passes look for that overload, and so leave these calls as they are.
-            settings = rule.mixing, rule.iterations, path
+            settings = self._rule_text, path
             if not write:
                 return streams, *torch.ops.mhc.read(streams, *mixer, *settings)[:2]
             return torch.ops.mhc.write_read(streams, *write, *mixer, [], *settings)[:3]
@@ -92,4 +94,4 @@ class HyperConnection(nn.Module):
                 )
 
     def extra_repr(self) -> str:
-        return f"{self.width}, {self.place}, streams={self.rule.streams}, mixing={self.rule.mixing!r}"
+        return f"{self.width}, {self.place}, {self._rule_text}".removesuffix(", default")

@@ -39,11 +39,13 @@ class Architecture:
     iterations: int = 20
     include: tuple[str, ...] = ("*",)
     exclude: tuple[str, ...] = ()
+    single_pass: bool = False
 
     def __post_init__(self) -> None:
         _require_count("streams", self.streams, MAX_STREAMS)
         _require_choice("mixing", self.mixing, MIXINGS)
         _require_count("iterations", self.iterations, MAX_ITERATIONS)
+        _require("single_pass", self.single_pass, type(self.single_pass) is bool, "True or False")
         fits = self.mixing != "permutations" or self.streams <= MAX_PERMUTED_STREAMS
         _require("streams", self.streams, fits, f'at most {MAX_PERMUTED_STREAMS} with mixing="permutations"')
         for name, default in (("include", ("*",)), ("exclude", ())):
@@ -55,7 +57,7 @@ class Architecture:
 
     @cached_property
     def rule(self) -> Rule:
-        return Rule(self.streams, self.mixing, self.iterations)
+        return Rule(self.streams, self.mixing, self.iterations, self.single_pass)
 
 
 @dataclass(frozen=True)

@@ -41,11 +41,16 @@ class Site(Add):
     width: int
     streams: int
     mixing: str
+    single_pass: bool
     dtype: str  # of the streams
     kernels: str
     mixer: str  # its state-dict keys, less _weight, _bias and _scale
     opening_mixer: str | None  # the same, where the chain opens here
     block: int | None  # None where the graph has no backward
+
+    @property
+    def kind(self) -> str:
+        return f"{'single-pass, ' * self.single_pass}{self.mixing} mixing"
 
 
 @dataclass(frozen=True)

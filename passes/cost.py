@@ -54,12 +54,15 @@ def block_lengths(run: Run, recompute: int | str) -> tuple[int, ...]:
     return tuple(min(length, run.sites - start) for start in range(0, run.sites, length))
 
 
-def forward_traffic(streams: int) -> int:
+def forward_traffic(streams: int, single_pass: bool = False) -> int:
     """The values per token and channel that Triton's forward moves at a site: a write, then a read."""
-    return (2 * streams + 1) + (streams + 1)
+    return (2 * streams + 1) + (1 if single_pass else streams + 1)
 
 
-def backward_traffic(streams: int, replayed: int) -> int:
+def backward_traffic(streams: int, replayed: int, single_pass: bool = False) -> int:
     """The same for the backward of a site that comes ``replayed`` writes into its block."""
-    replay = 2 if replayed == 1 else replayed and replayed + streams  # from two on, it stores what it rebuilt
-    return 4 * streams + 5 + replay
+    first = streams + replayed + 1 + (not single_pass)
+    last = 3 * streams + 3
+    if replayed > 1:  # the first sweep stores what it rebuilt
+        return first - single_pass + streams + last
+    return first * (not single_pass) + last + replayed

@@ -6,15 +6,14 @@ import operator
 from dataclasses import dataclass
 
 import sympy
-import torch
 from torch import fx
 
-from mhc_compile import ops  # noqa: F401  (registers torch.ops.mhc)
+from mhc_compile import ops
 from mhc_compile.compat import tensors
 from mhc_compile.passes import cost, regions
 from mhc_compile.passes.detect import Candidate
 
-REPLAY, _BLEND = 6, 10  # the positions of write_read's replay, and of its factor and shift
+REPLAY, _BLEND = 6, 9  # the positions of write_read's replay, and of its factor and shift
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ def schedule_recompute(graph: fx.Graph) -> list[Block]:
     """Fill in each fused op's replay. A block stays inside one graph and one checkpoint."""
     runs: list[list[fx.Node]] = []
     by_last: dict[fx.Node, list[fx.Node]] = {}
-    for node in graph.find_nodes(op="call_function", target=torch.ops.mhc.write_read.default):
+    for node in graph.find_nodes(op="call_function", target=ops.write_read):
         producer = _producer(node.args[0])
         run = by_last.pop(producer, None)
         if run is None or regions.of(producer) != regions.of(node):

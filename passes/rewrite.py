@@ -9,7 +9,7 @@ import torch
 from torch import fx
 from torch.fx.proxy import GraphAppendingTracer
 
-from mhc_compile import kernels, ops  # noqa: F401  (ops registers torch.ops.mhc)
+from mhc_compile import kernels, ops
 from mhc_compile.compat import dynamo
 from mhc_compile.passes import nodes, regions, streams, trunk
 from mhc_compile.passes.detect import Candidate, Detection
@@ -142,9 +142,9 @@ class _Rewriter(Weaver):
             connection.rule,
             kernels.choose(connection.tuning.kernels, example.device, stream_dtype(connection)),
         )
-        arguments = (values, *self.mixers[mixer], rule.mixing, rule.iterations, path)
+        arguments = (values, *self.mixers[mixer], rule.text, path)
         name = self.names[mixer]
-        call = self.tracer.create_proxy("call_function", torch.ops.mhc.read.default, arguments, {}, name)
+        call = self.tracer.create_proxy("call_function", ops.read, arguments, {}, name)
         call.node.meta["mhc_site"] = (connection, example)
         read, gates = (
             self.tracer.create_proxy("call_function", operator.getitem, (call, index), {}, f"{name}_{part}")
@@ -216,7 +216,7 @@ class _Rewriter(Weaver):
         branch = self.branch(site, connection.axis, edited or target in summands)
         arguments = (current.values, branch, current.gates, *current.blend(branch))
         name = f"{self.names[connection.mixer]}_streams"
-        values = self.tracer.create_proxy("call_function", torch.ops.mhc.write.default, arguments, {}, name)
+        values = self.tracer.create_proxy("call_function", ops.write, arguments, {}, name)
         read, gates = self._read(values, connection.mixer, connection)
         self.streams[site.add] = current._replace(values=values, gates=gates, factor=None, shift=None)
         read = streams.like(read, current.dtype, connection.axis, example)

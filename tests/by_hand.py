@@ -8,9 +8,11 @@ import mhc_compile
 class Chain:
     """Streams that a hand-written model threads through its sites. A mixer is given as (module, name)."""
 
-    def __init__(self, hidden, module, name="mhc_open", axis=-1):
+    single_pass = False
+
+    def __init__(self, hidden, module, name="mhc_open", axis=-1, single_pass=False):
         self.axis, self.n = axis, getattr(module, f"{name}_weight").shape[1] // hidden.shape[axis]
-        self.streams = [hidden] * self.n
+        self.streams, self.single_pass, self.pre = [hidden] * self.n, single_pass, None
         self.read(module, name)
         self.hidden = hidden  # the first branch sees the trunk as it is
 
@@ -24,6 +26,8 @@ class Chain:
         for dim in [-2] + [-1, -2] * 19:
             matrix = matrix / (matrix.sum(dim, keepdim=True) + 1e-6)
         self.matrix = matrix
+        if self.single_pass:
+            pre, self.pre = pre if self.pre is None else self.pre, pre
         self.hidden = sum(pre[..., i].unsqueeze(self.axis) * self.streams[i] for i in range(n))
 
     def site(self, output, module, name):

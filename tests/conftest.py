@@ -12,6 +12,7 @@ torch.set_num_threads(1)
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "inductor: compile with Inductor; other tests run the rewritten graph as it is")
+    config.addinivalue_line("markers", "gpu: what make gpu runs; each further case would be more kernels to compile")
 
 
 @pytest.fixture(autouse=True)

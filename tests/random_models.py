@@ -163,7 +163,7 @@ class Model(nn.Module):
         order = [*range(count), *([draw.randrange(count)] if draw.random() < 0.25 else [])]
         calls = ["call"] * 5 + ["flat", "checkpoint", "checkpoint", "reentrant", "no_grad"]
         self.steps = [(index, draw.choice(calls), draw.choice([None] * 8 + list(TRUNK))) for index in order]
-        self.dropped = None
+        self.dropped, self.options = None, {"single_pass": draw.random() < 0.25}
 
     def forward(self, x):
         h = start = self.stem(x)
@@ -196,7 +196,7 @@ def by_hand(model, x):
         with torch.set_grad_enabled(call != "no_grad"):
             for number, (kind, function) in enumerate(() if skipped else parts):
                 if kind == "site":
-                    chain = chain or Chain(h, opener)
+                    chain = chain or Chain(h, opener, **model.options)
                     h = chain.site(function(block, h), owner, f"mhc{first + number}")
                 else:
                     h = chain.apply(lambda stream: function(block, stream))  # noqa: B023
@@ -206,22 +206,23 @@ def by_hand(model, x):
         elif op:
             if op == "detach" and chain:
                 chain.post, chain.matrix = chain.post.detach(), chain.matrix.detach()
+                chain.pre = chain.pre.detach() if chain.single_pass else None
             h = chain.apply(lambda stream: TRUNK[op](model, stream, start)) if chain else TRUNK[op](model, h, start)  # noqa: B023
     return model.head(h) + start.roll(1, 0)
 
 
 def by_block(model):
     for block in model.blocks:
-        block.compile(backend="mhc")
+        block.compile(backend="mhc", options=model.options)
     return model
 
 
 def in_a_function(model):
-    return torch.compile(lambda x: model(x), backend="mhc")
+    return torch.compile(lambda x: model(x), backend="mhc", options=model.options)
 
 
 def under(context, model):
-    run = torch.compile(model, backend="mhc", dynamic=False)
+    run = torch.compile(model, backend="mhc", dynamic=False, options=model.options)
 
     def call(x):
         with context():
@@ -252,8 +253,8 @@ def reloaded(model):
 
 # These attach the mixers themselves.
 WAYS = {
-    "compiled": lambda model: torch.compile(model, backend="mhc"),
-    "dynamic": lambda model: torch.compile(model, backend="mhc", dynamic=True),
+    "compiled": lambda model: torch.compile(model, backend="mhc", options=model.options),
+    "dynamic": lambda model: torch.compile(model, backend="mhc", dynamic=True, options=model.options),
     "by_block": by_block,
     "in_a_function": in_a_function,
     "force_eager": lambda model: under(lambda: torch.compiler.set_stance("force_eager"), model),
@@ -291,9 +292,9 @@ def check(seed):
         with FlopCounterMode(display=False) if way == "dispatch_mode" else contextlib.nullcontext():
             return outcome(model, lambda: (torch.manual_seed(1), run(x))[1])
 
-    plain, prepared = seeded(model, model), mhc_compile.prepare(copy.deepcopy(model), (x,))
+    plain, prepared = seeded(model, model), mhc_compile.prepare(copy.deepcopy(model), (x,), **model.options)
     bare = way in ATTACHING and draw.random() < 0.5 and not (way == "by_block" and "flat" in str(model.steps))
-    run = WAYS[way](model if bare else mhc_compile.prepare(model, (x,)))
+    run = WAYS[way](model if bare else mhc_compile.prepare(model, (x,), **model.options))
     fresh = seeded(model, run)
     assert stored_plan(model) == stored_plan(prepared)
     assert_same({name: fresh[name] for name in plain}, plain, 1e-3)

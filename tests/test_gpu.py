@@ -7,7 +7,11 @@ from mhc_compile.backend import backend
 from tests.by_hand import assert_same, outcome, randomise
 from tests.models import Net, by_hand, inputs
 
-pytestmark = [pytest.mark.inductor, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")]
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.inductor,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA"),
+]
 
 
 @pytest.mark.parametrize("mode", [None, "reduce-overhead"])

@@ -33,14 +33,14 @@ def test_the_matrix_is_applied_the_right_way_round(path, logits, expected):
     with torch.device("cuda" if path == "triton" and torch.cuda.is_available() else "cpu"):
         streams = torch.arange(1.0, 5.0).view(1, 4, 1)
         mixer = (torch.zeros(24, 4), torch.tensor([0.0] * 8 + logits.flatten().tolist()), torch.ones(3))
-        _, gates, _ = ops.read(streams, *mixer, "sinkhorn", 20, path)
-        written = ops.write_read(streams, torch.zeros(1, 1), gates, *mixer, [], "sinkhorn", 20, path)[0]
+        _, gates, _ = ops.read(streams, *mixer, Rule().text, path)
+        written = ops.write_read(streams, torch.zeros(1, 1), gates, *mixer, [], Rule().text, path)[0]
     assert written.flatten().tolist() == pytest.approx(expected, abs=1e-4)
 
 
 def test_opcheck():
     trunk, (branch, _), (mixer, *_) = random_chain(tokens=(2, 3), width=8)
-    streams, options = trunk.unsqueeze(-2).repeat(1, 1, 4, 1), ("sinkhorn", 20, "cpp")
+    streams, options = trunk.unsqueeze(-2).repeat(1, 1, 4, 1), (Rule().text, "cpp")
     gates = ops.read(streams, *mixer, *options)[1]
     for tensor in (streams, branch, gates, *mixer):
         tensor.requires_grad_()

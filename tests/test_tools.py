@@ -35,11 +35,7 @@ def watching(graphs):
 
 
 def fused(graphs):
-    return sum(
-        str(node.target) in ("mhc.write_read.default", "mhc.infer.default")
-        for item in graphs
-        for node in item.graph.nodes
-    )
+    return sum(str(node.target) == "mhc.write_read.default" for item in graphs for node in item.graph.nodes)
 
 
 @pytest.mark.parametrize("way", ["whole", "fullgraph", "function", "breaks", "block", "compiled_before"])

@@ -185,7 +185,7 @@ def test_the_start_is_neither_symmetric_nor_saturated():
             chain = Chain(x, model[0])
             chain.site(nn.Linear.forward(model[0], chain.hidden).tanh(), model[0], "mhc0")
             assert (chain.streams[0] - chain.streams[1]).abs().max() > 1e-4
-    matrices = [definition.sinkhorn(logits.view(4, 4), 20) for logits in (start, model[1].mhc0_bias[8:])]
+    matrices = [definition.sinkhorn(logits.view(4, 4), definition.Rule()) for logits in (start, model[1].mhc0_bias[8:])]
     assert (matrices[0] - matrices[1]).abs().max() > 1e-4
 
 

@@ -220,4 +220,6 @@ class Binding(GraphMatch):
         if tensor.is_inference():
             with torch.inference_mode(False):  # an ordinary tensor, so that an in-place edit is noticed
                 return tensor.clone()
+        if not tensor.requires_grad:  # a CUDA graph returns one object at every replay, whose streams would never die
+            return tensor.detach()
         return fsdp.ahead_of_streams(tensor, streams, self.context.call)

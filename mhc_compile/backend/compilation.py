@@ -24,7 +24,7 @@ from mhc_compile.distributed import shards
 from mhc_compile.eager import following
 from mhc_compile.errors import MHCError
 from mhc_compile.model import attach
-from mhc_compile.passes import fuse, nodes, pipeline, regions
+from mhc_compile.passes import nodes, pipeline, regions
 from mhc_compile.passes.layout import Arrival, Layout, Spec
 from mhc_compile.passes.recompute import Block
 from mhc_compile.passes.rewrite import stream_dtype
@@ -154,8 +154,6 @@ class Compilation:
     def _rewrite(self, layout: Layout) -> fx.GraphModule:
         graph, self.blocks = pipeline.run(self.captured.found, layout, self._names, self.with_backward)
         shards.run_on_shards(graph, self.captured.found, layout)
-        if not self.with_backward:
-            fuse.drop_autograd(graph)
         return regions.assemble(graph)
 
     def _build(self, layout: Layout, examples: Sequence[Any], compiler: Compiler | None) -> Callable[..., Any]:

@@ -27,6 +27,7 @@ def bench(
     streams: targets.Streams = None,
     mixing: targets.Mixing = None,
     iterations: targets.Iterations = None,
+    single_pass: targets.SinglePass = None,
     include: targets.Include = None,
     exclude: targets.Exclude = None,
     recompute: targets.Recompute = None,
@@ -34,7 +35,7 @@ def bench(
     stream_dtype: Annotated[str | None, typer.Option(help="The streams' dtype; by default the trunk's.")] = None,
 ) -> None:
     """Measure a model's speed, memory and compile time with mHC and without, on random weights."""
-    architecture = {"streams": streams, "mixing": mixing, "iterations": iterations}
+    architecture = {"streams": streams, "mixing": mixing, "iterations": iterations, "single_pass": single_pass}
     tuning = {"recompute": recompute, "kernels": kernels, "stream_dtype": stream_dtype}
     options = targets.options(include=include, exclude=exclude, **architecture, **tuning)
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")

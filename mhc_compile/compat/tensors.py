@@ -55,6 +55,10 @@ def is_concrete(tensor: Tensor) -> bool:
     return plain and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
+def has_memory(tensor: Tensor) -> bool:
+    return is_concrete(tensor) and torch._C._has_storage(tensor)
+
+
 def arrived(tensor: Tensor) -> Tensor:
     """The result of a collective that may still be under way, as an ordinary tensor. Any op waits for it."""
     return tensor.clone() if hasattr(tensor, "trigger_wait") else tensor

@@ -104,8 +104,6 @@ class Block:
         if not all([type(item) in _PLAIN and item.is_contiguous() for item in operands]) or not skip.numel():
             return None
         kernel, rule = kernels.load(kernels.choose(self.plan.tuning.kernels, device, dtype)).forward, head.rule
-        if not (weight.dtype is bias.dtype is scale.dtype is gates.dtype):
-            mixer = [item.to(gates.dtype) for item in mixer]
         written, read, gates, _ = kernel(streams, output, gates, *mixer, rule)
         used_now = {**progress.used, id(owner): used | 1 << number}
         holder.progress = Progress(progress.ran, progress.waited, used_now, progress.opened)

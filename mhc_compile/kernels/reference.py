@@ -1,10 +1,10 @@
 """The fused step in plain PyTorch, for any device and dtype. It also states the kernels' contract.
 
 Every kernel path is a module with this ``forward`` and this ``backward``. ``mhc_compile.ops`` sees to
-it that there is at least one token, that mixer tensors and gates have the coefficient dtype, and that
+it that there is at least one token, that gates have the coefficient dtype, and that
 every tensor is contiguous, except that the streams may have stride 0 along their stream axis: a chain
 opens on n copies of one tensor. A branch output has the streams' dtype, or is 16 bits wide beside
-float32 streams. A blend's factor has the coefficient dtype and its shift the streams'.
+float32 streams. A blend's factor has the coefficient dtype and its shift the streams'. A mixer has any floating dtype.
 Results are new contiguous tensors, never views.
 """
 
@@ -38,9 +38,10 @@ def forward(
     with definition.without_autocast(streams.device):
         if branch is not None and gates is not None:
             streams = written = definition.write(streams, branch, gates, *(blend or ()))
-        z, inverse_rms = definition.project(streams, weight)
-        pre, gates = definition.coefficients(z, bias, scale, rule)
-        return written, definition.combine(streams, pre), gates, torch.cat([z, inverse_rms], -1)
+        z, inverse_rms = definition.project(streams, weight, rule)
+        pre, next_gates = definition.coefficients(z, bias, scale, rule)
+        read = definition.combine(streams, definition.reading(pre, gates, rule))
+        return written, read, next_gates, torch.cat([z, inverse_rms], -1)
 
 
 def backward(
@@ -74,12 +75,13 @@ def backward(
         (pre, next_gates), pull_back = torch.func.vjp(  # type: ignore[misc]
             functools.partial(definition.coefficients, rule=rule), z, bias, scale
         )
-        d_pre = (d_read * after).sum(-1)
-        d_z, d_bias, d_scale = pull_back((d_pre, torch.zeros_like(next_gates) if d_gates is None else d_gates))
+        d_pre, pre = (d_read * after).sum(-1), definition.reading(pre, gates[-1] if gates else None, rule)
+        d_gates = torch.zeros_like(next_gates) if d_gates is None else d_gates
+        d_z, d_bias, d_scale = pull_back((torch.zeros_like(d_pre) if rule.single_pass else d_pre, d_gates))
 
         flat, d_raw = after.flatten(-2), d_z * inverse_rms
         d_weight = d_raw.reshape(-1, rule.rows).T @ flat.reshape(-1, flat.shape[-1])
-        d_flat = d_raw @ weight - flat * ((d_z * z).sum(-1, keepdim=True) * inverse_rms**2 / flat.shape[-1])
+        d_flat = d_raw @ weight.to(dtype) - flat * ((d_z * z).sum(-1, keepdim=True) * inverse_rms**2 / flat.shape[-1])
         d_after = d_flat.view_as(after) + pre.unsqueeze(-1) * d_read
         if d_written is not None:
             d_after = d_after + d_written
@@ -90,9 +92,11 @@ def backward(
         blended = before if blend is None else definition.blend(before, *blend)
         d_branch = (gate[..., :n, None] * d_after).sum(-2).to(branch.dtype)
         d_gate, d_blended = (d_after * branch.unsqueeze(-2)).sum(-1), d_after
-        if rule.mixing != "identity":
+        if rule.entries:
             d_gate = torch.cat([d_gate, (d_after @ blended.mT).flatten(-2)], -1)
-            d_blended = gate[..., n:].unflatten(-1, (n, n)).mT @ d_after
+            d_blended = gate[..., n : n + n * n].unflatten(-1, (n, n)).mT @ d_after
+        if rule.single_pass:
+            d_gate = torch.cat([d_gate, d_pre], -1)
         rest = (d_branch, d_gate, d_weight, d_bias, d_scale)
         if blend is None:
             return d_blended.to(base.dtype), *rest

@@ -3,6 +3,7 @@
 The copy is left alone, since it may as well be the plain reference that the model is compared with.
 """
 
+import contextlib
 import gc
 import warnings
 from collections.abc import Iterator, Sequence
@@ -30,6 +31,13 @@ def warn_of_copies(model: nn.Module, added: set[nn.Parameter]) -> None:
             MHCWarning,
             stacklevel=3,
         )
+
+
+@contextlib.contextmanager
+def copied_on_purpose() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* an earlier copy of its weights", MHCWarning)
+        yield
 
 
 def _copies(model: nn.Module, weights: Sequence[Tensor]) -> Iterator[bool]:

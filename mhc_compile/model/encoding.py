@@ -98,7 +98,8 @@ def _parse(stored: Any, version: int) -> tuple[Plan, list[str]]:
     slots = tuple(_slot({**slot, "early": True, "waits": None} if version == 1 else slot) for slot in stored["slots"])
     _require(len({(slot.chain, slot.position) for slot in slots}) == len(slots), "two sites have one place in a chain")
     _require(type(stored["root"]) is bool, "root is neither true nor false")
-    architecture = Architecture(**{name: stored["architecture"][name] for name in asdict(Architecture())})
+    options = {**stored["architecture"], "single_pass": False} if version == 1 else stored["architecture"]
+    architecture = Architecture(**{name: options[name] for name in asdict(Architecture())})
     _require(architecture.streams > 1, "it has one stream")
     plan = Plan(architecture, slots, tuple(_texts(stored["methods"])), stored["root"])
     return plan, _texts(stored["members"]) if version > 1 else []

@@ -38,9 +38,10 @@ def initial_values(
     Where the streams have shrunk to ``size``, a read divides by it and a write multiplies by it. On a ``normed``
     trunk they keep their size.
     """
-    n = rule.streams
-    size = (1 - EPS) ** max(place - TOLERATED_WRITES, 0) if rule.mixing == "sinkhorn" and not normed else 1.0
-    pre = [(FAVOURED if stream == place % n else (1 - FAVOURED) / (n - 1)) / size for stream in range(n)]
+    n, read = rule.streams, place + rule.single_pass
+    kept = 1 - EPS if rule.mixing == "sinkhorn" and not normed else 1.0
+    size, size_at_read = (kept ** max(writes - TOLERATED_WRITES, 0) for writes in (place, read))
+    pre = [(FAVOURED if stream == read % n else (1 - FAVOURED) / (n - 1)) / size_at_read for stream in range(n)]
     identity = [float(row == column) for row in range(n) for column in range(n)]
     if rule.mixing == "unconstrained":
         bias = [*pre, *[1.0] * n, *identity]

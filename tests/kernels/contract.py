@@ -8,16 +8,23 @@ from mhc_compile import definition, eager_ops, ops
 from mhc_compile.definition import Rule
 
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 1e-4, torch.bfloat16: 4e-2, torch.float16: 5e-3}
+# As a model that spells out mHC may have them. Each constant is large enough to show.
+OWN_CONSTANTS = [
+    Rule(n, mixing, 3, False, 0.3, 0.05, 1.5, 0.1, 0.02, 0.07, transposed)
+    for n, mixing, transposed in ((4, "sinkhorn", False), (3, definition.EXPONENTIAL, True))
+]
 
 
-def random_chain(rule=None, tokens=(17,), width=24, sites=2, dtype=torch.float32, branch_dtype=None, device="cpu"):
+def random_chain(
+    rule=None, tokens=(17,), width=24, sites=2, dtype=torch.float32, branch_dtype=None, device="cpu", mixer_dtype=None
+):
     """Seeded inputs for a chain: the trunk, a branch output for each site, and one more mixer than sites."""
     rule, generator = rule or Rule(), torch.Generator().manual_seed(0)
 
     def draw(shape, std, dtype):
         return (torch.randn(shape, generator=generator) * std).to(device, dtype)
 
-    fan_in, real = rule.streams * width, definition.coefficient_dtype(dtype)
+    fan_in, real = rule.streams * width, mixer_dtype or definition.coefficient_dtype(dtype)
     spread = 1 / rule.streams if rule.mixing == "unconstrained" else 1.0
     mixers = [
         [draw((rule.rows, fan_in), fan_in**-0.5, real), draw(rule.rows, spread, real), draw(3, spread, real)]
@@ -32,11 +39,11 @@ class Dispatched:
 
     @staticmethod
     def read(streams, mixer, rule, path):
-        return ops.read(streams, *mixer, rule.mixing, rule.iterations, path)
+        return ops.read(streams, *mixer, rule.text, path)
 
     @staticmethod
     def write_read(streams, branch, gates, mixer, replay, rule, path, *blend):
-        return ops.write_read(streams, branch, gates, *mixer, replay, rule.mixing, rule.iterations, path, *blend)
+        return ops.write_read(streams, branch, gates, *mixer, replay, rule.text, path, *blend)
 
 
 FRONTS = {"ops": Dispatched, "eager": eager_ops}
@@ -79,7 +86,7 @@ def run_definition(trunk, branches, mixers, rule, blends=None):
             factor, shift = blends[index]
             streams = factor * streams + shift.unsqueeze(-2)
         streams = definition.write(streams, branch, gates)
-        read, gates = definition.read(streams, *mixer, rule)
+        read, gates = definition.read(streams, *mixer, rule, gates)
         reads.append(read)
     return reads
 

@@ -10,7 +10,7 @@ from torch import fx
 
 from mhc_compile import ops
 from mhc_compile.definition import MIXINGS, Rule
-from mhc_compile.passes.fuse import drop_autograd, fuse
+from mhc_compile.passes.fuse import fuse
 from mhc_compile.passes.recompute import schedule_recompute
 from tests.kernels.contract import (
     FRONTS,
@@ -155,5 +155,4 @@ def test_lone_writes_fuse_into_one_block(backend):
     assert block.candidates == (1, 2, 3)
     assert block.saved_bytes == plain_block.saved_bytes + 2 * chain[0].nbytes
     assert_near(results(runnable(), *chain), expected, 1e-4)
-    drop_autograd(graph)
     assert_near(runnable()(*chain), expected[:4], 1e-4)

@@ -11,9 +11,18 @@ import torch
 from mhc_compile import ops
 from mhc_compile.definition import Rule
 from mhc_compile.kernels import cpp, reference
-from tests.kernels.contract import TOLERANCE, assert_near, check_chain, random_chain, results, run_definition, run_ops
+from tests.kernels.contract import (
+    OWN_CONSTANTS,
+    TOLERANCE,
+    assert_near,
+    check_chain,
+    random_chain,
+    results,
+    run_definition,
+    run_ops,
+)
 
-OPTIONS = ("sinkhorn", 20, "cpp")
+OPTIONS = (Rule().text, "cpp")
 OTHER_MIXINGS = [Rule(3, "identity"), Rule(5, "permutations"), Rule(2, "unconstrained")]
 RULES = [Rule(4), Rule(8), Rule(16), *OTHER_MIXINGS]
 
@@ -52,6 +61,21 @@ def one_thread():
 @pytest.mark.parametrize("rule", RULES, ids=name)
 def test_any_shape(rule, width, tokens):
     check_chain("cpp", rule, tokens=(tokens,), width=width)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("rule", [Rule(single_pass=True), Rule(3, "identity", single_pass=True)], ids=name)
+def test_single_pass(rule, dtype):
+    check_chain("cpp", rule, blends="-b-b", width=63, dtype=dtype)
+
+
+@pytest.mark.parametrize("rule", OWN_CONSTANTS, ids=name)
+def test_a_models_own_constants(rule):
+    check_chain("cpp", rule)
+
+
+def test_bfloat16_mixers():
+    check_chain("cpp", mixer_dtype=torch.bfloat16)
 
 
 @pytest.mark.parametrize("tokens", [(), (17,), (2, 3, 7)])

@@ -49,7 +49,7 @@ def test_plain_128_bit_vectors(monkeypatch):
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 compiler")
 def test_the_source_compiles_for_avx512():
-    assert build.build(build.flags(4, "sinkhorn", torch.float32, torch.bfloat16, "AVX512")).exists()
+    assert build.build(build.flags(Rule(), torch.float32, torch.bfloat16, "AVX512")).exists()
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")  # a fork spares each child the import of torch

@@ -11,12 +11,21 @@ import torch
 from mhc_compile import definition, ops
 from mhc_compile.definition import MIXINGS, Rule
 from mhc_compile.errors import MHCError
-from tests.kernels.contract import assert_near, check_chain, random_chain, results, run_definition, run_ops, with_blends
+from tests.kernels.contract import (
+    OWN_CONSTANTS,
+    assert_near,
+    check_chain,
+    random_chain,
+    results,
+    run_definition,
+    run_ops,
+    with_blends,
+)
 
 pytest.importorskip("triton")
 
 from mhc_compile.kernels import triton as path
-from mhc_compile.kernels.triton import runtime, step, tiles
+from mhc_compile.kernels.triton import launches, runtime, step, tiles
 from tests.kernels.triton_tools.cases import CHIPS
 from tests.kernels.triton_tools.watch import watching
 
@@ -27,6 +36,7 @@ QUICK = Rule(iterations=2)  # Sinkhorn's rounds are most of the interpreter's ti
 
 @pytest.fixture(autouse=True)
 def checked_accesses(monkeypatch):
+    launches.cached.cache_clear()  # some tests change the tiles
     if not runtime.INTERPRETED:
         yield
         return
@@ -45,8 +55,10 @@ def run(chain, rule=QUICK, block=None):
     return results(lambda *inputs: run_ops(*inputs, rule, "triton", block), *chain)
 
 
-def test_default_rule():
-    check(Rule(), tokens=(2, 5), sites=2)
+@pytest.mark.gpu
+@pytest.mark.parametrize("single_pass", [False, True])
+def test_default_rule(single_pass):
+    check(Rule(single_pass=single_pass), tokens=(2, 5), sites=3)
 
 
 @pytest.mark.parametrize(
@@ -54,6 +66,22 @@ def test_default_rule():
 )
 def test_streams_and_mixings(n, mixing):
     check(Rule(n, mixing, 2), tokens=(2,), sites=2 if n in (3, 8) else 1)
+
+
+@pytest.mark.parametrize(("n", "mixing"), [(4, mixing) for mixing in MIXINGS] + [(2, "identity"), (5, "sinkhorn")])
+def test_single_pass(n, mixing):
+    blends = "-b-b" if mixing == "sinkhorn" else "--"
+    check_chain("triton", Rule(n, mixing, 2, single_pass=True), blends=blends, tokens=(2,), device=DEVICE)
+
+
+@pytest.mark.parametrize("rule", OWN_CONSTANTS)
+def test_a_models_own_constants(rule):
+    check(rule, tokens=(2,), sites=2)
+
+
+@pytest.mark.parametrize("n", [4, 5])
+def test_bfloat16_mixers(n):
+    check(Rule(n, iterations=2), tokens=(2,), mixer_dtype=torch.bfloat16)
 
 
 @pytest.mark.parametrize("n", [4, 6])
@@ -85,7 +113,7 @@ def test_programs_that_loop(monkeypatch, n, tokens, sites):
 
 
 @pytest.mark.skipif(not runtime.INTERPRETED, reason="a GPU runs its own tiles")
-@pytest.mark.parametrize("chip", ["sm_80", "gfx942"])
+@pytest.mark.parametrize("chip", ["sm_75", "sm_80", "sm_89", "gfx942"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_tiles_of_other_chips(monkeypatch, chip, dtype):
     monkeypatch.setattr(runtime, "chip", lambda _: CHIPS[chip])
@@ -113,7 +141,7 @@ def test_a_block_longer_than_one_launch():
 @pytest.mark.parametrize(
     ("n", "mixing", "dtype", "blends"),
     [
-        (4, "sinkhorn", torch.bfloat16, "b-b"),
+        pytest.param(4, "sinkhorn", torch.bfloat16, "b-b", marks=pytest.mark.gpu),
         (3, "unconstrained", torch.float32, "bb0-"),
         (2, "identity", torch.float32, "b0b"),
         (5, "unconstrained", torch.float32, "bb-"),
@@ -153,6 +181,7 @@ def test_strided_inputs_and_gradients():
     assert_near(gradients(spread), gradients(torch.clone), 0)
 
 
+@pytest.mark.gpu
 def test_identical_bits():
     chain = random_chain(QUICK, tokens=(2 if runtime.INTERPRETED else 4099,), width=200, sites=1, device=DEVICE)
     first = run(chain)
@@ -176,7 +205,7 @@ def test_the_matrix_is_not_transposed(n):
     streams = torch.arange(1.0, n + 1, device=DEVICE).view(1, n, 1)
     logits = 50 * torch.eye(n, device=DEVICE).roll(1, 1)
     mixer = streams.new_zeros(rule.rows, n), torch.cat([logits.new_zeros(2 * n), logits.flatten()]), streams.new_ones(3)
-    options = (rule.mixing, rule.iterations, "triton")
+    options = (rule.text, "triton")
     gates = ops.read(streams, *mixer, *options)[1]
     written = ops.write_read(streams, streams.new_zeros(1, 1), gates, *mixer, [], *options)[0]
     assert_near([written], [streams.roll(1, 1)], 1e-4)
@@ -230,12 +259,14 @@ def test_the_tile_search_runs(tmp_path):
     assert (tmp_path / "tiles.json").exists()
 
 
+@pytest.mark.gpu
 @gpu_only
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_full_chip(dtype):
     check(Rule(), tokens=(4099,), width=4096, sites=3, dtype=dtype)
 
 
+@pytest.mark.gpu
 @gpu_only
 def test_offsets_beyond_32_bits():
     if torch.cuda.mem_get_info()[0] < 32 << 30:
@@ -253,6 +284,7 @@ def test_offsets_beyond_32_bits():
     assert_near(last_tokens(streams, branch, gates), last_tokens(streams[-8:], branch[-8:], gates[-8:]), 2e-2)
 
 
+@pytest.mark.gpu
 @gpu_only
 @pytest.mark.parametrize("rule", [Rule(), Rule(5, "permutations")])
 def test_cuda_graph_capture(rule):
@@ -272,6 +304,7 @@ def test_cuda_graph_capture(rule):
     assert_near(captured, both(), 0)
 
 
+@pytest.mark.gpu
 @gpu_only
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_a_device_that_is_not_the_current_one():

@@ -11,7 +11,7 @@ import pytest
 
 pytest.importorskip("triton")
 
-from mhc_compile.kernels.triton.tiles import TILES
+from mhc_compile.kernels.triton.tiles import TILES, table
 from tests.kernels.triton_tools.cases import CHIPS
 
 TENSOR_MEMORY_COLUMNS = 512
@@ -39,6 +39,22 @@ def test_every_kernel_compiles_and_fits_other_chips():
     for case, reports in zip(cases, compiled(*cases), strict=True):
         assert len(reports) == 6
         assert_fits(reports, case["target"])
+
+
+def test_a_processor_holds_the_programs_that_the_tiles_aim_for_and_none_spills():
+    large = ["write_project", "gradients"]
+    cases = [{"target": target, "only": large, "writes": 2} for target in ("sm_75", "sm_80", "sm_89", "gfx1100")]
+    for case, reports in zip(cases, compiled(*cases), strict=True):
+        chip = CHIPS[case["target"]]
+        for report in reports:
+            programs = table(chip)[report["name"], 2].programs
+            assert report["spills"] == 0 and programs * report["shared"] <= chip.shared_bytes, report
+            assert not chip.is_nvidia or programs * report["warps"] * 32 * report["registers"] <= 65_536, report
+
+
+def test_a_block_of_any_length_needs_the_same_few_kernels():
+    reports = compiled(*({"writes": writes} for writes in range(13)))
+    assert len({report["hash"] for launches in reports for report in launches}) == 13
 
 
 def test_blends_compile_and_fit_the_fullest_tiles():
@@ -76,7 +92,7 @@ def assert_bulk_accesses_are_128_bits(report, writes):
     loaded, stored = {
         "write_project": (5, 4),
         "read": (4, 1),
-        "replay": (5 + writes, 4 * (writes > 2)),
+        "replay": (5 + min(writes, 3), 4 * (writes > 2)),
         "gradients": (9 + (2 if writes == 2 else 1), 5),
     }[report["name"]]
     tile = TILES[report["name"], 2]

@@ -47,5 +47,15 @@ def test_the_cost_model_lacks_only_weights_and_coefficients():
     assert min(rest) > 0 and max(rest) - min(rest) < 0.5
 
 
+def test_single_pass():
+    forward, first, second, third = (
+        total(count(direction, WIDTH, writes, single_pass=True)).unique
+        for direction, writes in (("forward", 1), ("backward", 1), ("backward", 2), ("backward", 3))
+    )
+    assert cost.forward_traffic(4, True) == 10 < forward < 10.3
+    assert [cost.backward_traffic(4, replayed, True) for replayed in range(3)] == [15, 16, 25]
+    assert 1 < first - 15 == pytest.approx(second - 16, abs=0.1) and first - 15 == pytest.approx(third - 25, abs=0.1)
+
+
 def test_identity_mixing_moves_less():
     assert total(count("backward", WIDTH, mixing="identity")).unique < backward(1).unique - 0.5

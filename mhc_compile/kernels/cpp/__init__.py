@@ -21,7 +21,7 @@ _OUT_OF_MEMORY = "The mHC CPU kernels could not allocate their scratch memory."
 
 def require(rule: Rule, dtype: torch.dtype) -> None:
     """Build the kernels for streams of this dtype now, or raise an ``MHCError``."""
-    library.load(rule.streams, rule.mixing, dtype, dtype)
+    library.load(rule, dtype, dtype)
 
 
 def _address(tensor: Tensor | None) -> int:
@@ -43,13 +43,14 @@ def forward(
     blend: Blend | None = None,
 ) -> tuple[Tensor | None, Tensor, Tensor, Tensor]:
     # Decoding calls this once per site and token, and Python is then most of the cost.
-    kernels = library.load(rule.streams, rule.mixing, streams.dtype, (streams if branch is None else branch).dtype)
+    kernels = library.load(rule, streams.dtype, (streams if branch is None else branch).dtype)
     *tokens, _, width = streams.shape
+    weight, bias, scale = weight.float(), bias.float(), scale.float()
     written = None if branch is None else empty_streams(streams)
     read = streams.new_empty(*tokens, width)
     next_gates, statistics = weight.new_empty(*tokens, kernels.gates), weight.new_empty(*tokens, kernels.statistics)
     call = struct.pack(
-        "17q",
+        "16q",
         streams.data_ptr(),
         width if streams.stride(-2) else 0,
         math.prod(tokens),
@@ -60,14 +61,13 @@ def forward(
         weight.data_ptr(),
         bias.data_ptr(),
         scale.data_ptr(),
-        rule.iterations,
         _address(written),
         read.data_ptr(),
         next_gates.data_ptr(),
         statistics.data_ptr(),
         torch.get_num_threads(),
     )
-    if not kernels.forward(call):
+    if not kernels.forward(kernels.constants + call):
         raise MemoryError(_OUT_OF_MEMORY)
     return written, read, next_gates, statistics
 
@@ -86,8 +86,9 @@ def backward(
     rule: Rule,
     blends: Sequence[Blend | None] = (),
 ) -> tuple[Tensor | None, ...]:
-    kernels = library.load(rule.streams, rule.mixing, base.dtype, (branches[-1] if branches else base).dtype)
+    kernels = library.load(rule, base.dtype, (branches[-1] if branches else base).dtype)
     *tokens, _, width = base.shape
+    weight, bias, scale = weight.float(), bias.float(), scale.float()
     gradients = (
         empty_streams(base),
         branches[-1].new_empty(branches[-1].shape) if branches else None,
@@ -104,7 +105,6 @@ def backward(
         math.prod(tokens),
         width,
         *map(_address, (weight, bias, scale)),
-        rule.iterations,
         *map(_address, (statistics, d_written, d_read, d_gates, *gradients)),
         *_addresses(d_blend),
         torch.get_num_threads(),
@@ -112,6 +112,6 @@ def backward(
     ]
     for branch, gate, blend in itertools.zip_longest(branches, gates, blends):
         fields += (branch.data_ptr(), gate.data_ptr(), *_addresses(blend))
-    if not kernels.backward(struct.pack(f"{len(fields)}q", *fields)):
+    if not kernels.backward(kernels.constants + struct.pack(f"{len(fields)}q", *fields)):
         raise MemoryError(_OUT_OF_MEMORY)
     return *gradients, *(d_blend or ())

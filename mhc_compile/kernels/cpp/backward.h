@@ -19,8 +19,9 @@
 #include "panels.h"
 #include "streams.h"
 
-// Eight bytes a field, in the order that __init__.py packs them. `write_count` of `Write` follow it.
+// In the order that __init__.py packs them. `write_count` of `Write` follow it.
 struct BackwardCall {
+  Constants rule;
   Streams base;
   Mixer mixer;
   const float* statistics;
@@ -48,7 +49,7 @@ class Backward {
         before(scratch, call.needs_before() ? TILE : 0, width),
         after(scratch, TILE, width, PANEL) {
     d_weight = scratch.take<float>(panel_count(width) * PANEL_SIZE);
-    history = scratch.take<Vec>(history_size(call.mixer.iterations));
+    history = scratch.take<Vec>(history_size(call.rule.iterations));
     posts = scratch.take<float>(call.write_count * N);
     shares = scratch.take<float>(call.write_count * N);
     branches = scratch.take<const Branch*>(call.write_count);
@@ -176,14 +177,18 @@ class Backward {
   NOINLINE void coefficients_backward(int64_t token, int t, int count) {
     Vec z[STATISTICS], lanes[N], d_gates[GATES] = {}, d_z[ROWS], d_z_dot_z = {};
     to_lanes(z, call.statistics + token * STATISTICS, STATISTICS, STATISTICS, count);
-    Coefficients coefficients;
-    coefficients.forward(z, call.mixer, history);
-    for (int i = 0; i < N; i++) lanes[i] = coefficients.pre(i);
-    from_lanes(pre[t], lanes, N, N, count);
-
-    to_lanes(lanes, d_pre[t], N, N, count);
+    Coefficients coefficients(call.rule, call.mixer);
+    coefficients.forward(z, history);
+    if constexpr (SINGLE_PASS) {
+      const float* gates = call.write_count ? call.saved(call.write_count - 1).gates : nullptr;
+      for (int k = 0; k < count; k++) given_pre(pre[t + k], gates, token + k);
+    } else {
+      for (int i = 0; i < N; i++) lanes[i] = coefficients.pre(i);
+      from_lanes(pre[t], lanes, N, N, count);
+      to_lanes(lanes, d_pre[t], N, N, count);
+    }
     if (call.d_next_gates) to_lanes(d_gates, call.d_next_gates + token * GATES, GATES, GATES, count);
-    coefficients.backward(lanes, d_gates, call.mixer, history, d_z, d_bias, d_scale);
+    coefficients.backward(SINGLE_PASS ? d_gates + FIRST_PRE : lanes, d_gates, history, d_z, d_bias, d_scale);
     Vec inverse_rms = z[ROWS];
     for (int row = 0; row < ROWS; row++) d_z_dot_z += d_z[row] * z[row];
     for (int k = 0; k < FREE_ROWS; k++) d_z[k] = d_z[free_row(k)] * inverse_rms;
@@ -244,7 +249,7 @@ class Backward {
     const float *gates = own.gates, *res = gates + N;
     float scaled[N * N];
     if (MIXES && own.shift) {
-      for (int k = 0; k < GATES - N; k++) scaled[k] = own.factor * res[k];
+      for (int k = 0; k < ENTRIES; k++) scaled[k] = own.factor * res[k];
       res = scaled;
     }
     bool keeps_d = call.needs_before();
@@ -281,7 +286,8 @@ class Backward {
               d_gates + N + i * N + j, N, d_after + i * stride, stride, before.token(t) + j * stride, stride, stride);
         });
       });
-    for (int k = 0; k < GATES; k++) call.d_gates[token * GATES + k] = sum(d_gates[k]);
+    for (int k = 0; k < GATES; k++)
+      call.d_gates[token * GATES + k] = k < FIRST_PRE ? sum(d_gates[k]) : d_pre[t][k - FIRST_PRE];
     if (own.shift) blend_backward(token, t, own, uncached);
   }
 

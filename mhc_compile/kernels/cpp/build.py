@@ -14,6 +14,7 @@ from pathlib import Path
 
 import torch
 
+from mhc_compile.definition import Rule
 from mhc_compile.errors import MHCError
 
 log = logging.getLogger(__name__)
@@ -45,9 +46,10 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")).absolute() / "mhc-compile"
 
 
-def flags(streams: int, mixing: str, dtype: torch.dtype, branch_dtype: torch.dtype, capability: str) -> list[str]:
+def flags(rule: Rule, dtype: torch.dtype, branch_dtype: torch.dtype, capability: str) -> list[str]:
     """``capability`` is torch's name for the CPU's vectors. Any but AVX2 and AVX512 gets 128 bits."""
-    macros = {"STREAMS": streams, "MIXING": mixing, "STREAM_DTYPE": dtype, "BRANCH_DTYPE": branch_dtype}
+    macros = {"STREAMS": rule.streams, "MIXING": rule.mixing, "SINGLE_PASS": int(rule.single_pass)}
+    macros |= {"STREAM_DTYPE": dtype, "BRANCH_DTYPE": branch_dtype}
     defines = [f"-DMHC_{name}={str(value).removeprefix('torch.')}" for name, value in macros.items()]
     return [*_FLAGS, *VECTOR_FLAGS.get(capability, ()), *defines]
 

@@ -7,7 +7,6 @@
 
 struct Mixer {
   const float *weight, *bias, *scale;
-  int64_t iterations;
 };
 
 // Which of the three scales a row takes.
@@ -41,9 +40,9 @@ inline void softmax_backward(Vec* d, const Vec* probabilities, int size) {
 
 // Half a Sinkhorn round: divides each line of the matrix by its sum. Line a's entry b is at a·ACROSS + b·ALONG.
 template <int ACROSS, int ALONG>
-INLINE void normalise(Vec* __restrict matrix, Vec* __restrict sums) {
+INLINE void normalise(Vec* __restrict matrix, Vec* __restrict sums, float eps) {
   for (int a = 0; a < N; a++) {
-    Vec total = splat(EPS), *line = matrix + a * ACROSS;
+    Vec total = splat(eps), *line = matrix + a * ACROSS;
     UNROLL for (int b = 0; b < N; b++) total += line[b * ALONG];
     Vec inverse = 1.0f / total;
     UNROLL for (int b = 0; b < N; b++) line[b * ALONG] *= inverse;
@@ -66,7 +65,7 @@ INLINE void normalise_backward(Vec* __restrict d_matrix, Vec* __restrict matrix,
 
 // Vectors of sums that a Sinkhorn backward keeps.
 constexpr int64_t history_size(int64_t iterations) {
-  return MIXING == Mixing::sinkhorn ? 2 * N * greater(iterations, 1) : 0;
+  return HAS_ROUNDS ? 2 * N * iterations : 0;
 }
 
 // The permutations of 0..N-1 in lexicographic order, decoded from the factorial digits of their rank.
@@ -84,20 +83,31 @@ struct Permutations {
 constexpr Permutations PERMUTATIONS;
 
 struct Coefficients {
+  const Constants& rule;
+  const Mixer& mixer;
   Vec features[ROWS];   // z, or tanh(z) if unconstrained
-  Vec activated[ROWS];  // scale·features + bias, after its sigmoid or softmax
-  Vec matrix[N * N];    // the transpose of res
+  Vec activated[ROWS];  // scale·features + bias, after its sigmoid, softmax or exponential
+  Vec matrix[N * N];
 
-  Vec pre(int i) const { return MIXING == Mixing::unconstrained ? activated[i] : activated[i] + EPS; }
-  Vec post(int i) const { return MIXING == Mixing::unconstrained ? activated[N + i] : 2.0f * activated[N + i]; }
+  Coefficients(const Constants& rule, const Mixer& mixer) : rule(rule), mixer(mixer) {}
+
+  Vec pre(int i) const { return MIXING == Mixing::unconstrained ? activated[i] : activated[i] + rule.pre_eps; }
+  Vec post(int i) const {
+    return MIXING == Mixing::unconstrained ? activated[N + i] : rule.post_gain * activated[N + i] + rule.post_eps;
+  }
+  int entry_of_res(int k) const { return rule.transposed ? k % N * N + k / N : k; }
 
   void gates(Vec* out) const {
     for (int i = 0; i < N; i++) out[i] = post(i);
-    for (int k = 0; k < GATES - N; k++) out[N + k] = matrix[k % N * N + k / N];
+    for (int k = 0; k < ENTRIES; k++) out[N + k] = matrix[entry_of_res(k)];
+    for (int k = FIRST_PRE; k < GATES; k++) out[k] = pre(k - FIRST_PRE);
   }
 
+  // A softmax is the first round's step over the rows.
+  static bool divides_rows(int64_t round) { return round || MIXING == Mixing::exponential; }
+
   // `history` is null unless `backward` follows.
-  NOINLINE void forward(const Vec* z, const Mixer& mixer, Vec* history) {
+  NOINLINE void forward(const Vec* z, Vec* history) {
     for (int row = 0; row < ROWS; row++) {
       features[row] = MIXING == Mixing::unconstrained ? hyperbolic_tangent(z[row]) : z[row];
       activated[row] = features[row] * mixer.scale[group_of(row)] + mixer.bias[row];
@@ -111,26 +121,29 @@ struct Coefficients {
       memset(matrix, 0, sizeof matrix);
       for (int rank = 0; rank < LOGITS; rank++)
         for (int i = 0; i < N; i++) matrix[i * N + PERMUTATIONS.column[rank][i]] += logits[rank];
-    } else if constexpr (MIXING == Mixing::sinkhorn) {
-      for (int i = 0; i < N; i++) softmax(logits + i * N, N);
-      for (int k = 0; k < N * N; k++) matrix[k] = logits[k] + EPS;
-      for (int64_t round = 0; round < greater(mixer.iterations, 1); round++) {
-        if (round) normalise<N, 1>(matrix, history ? history + 2 * round * N : nullptr);
-        normalise<1, N>(matrix, history ? history + (2 * round + 1) * N : nullptr);
+    } else if constexpr (HAS_ROUNDS) {
+      if constexpr (MIXING == Mixing::exponential)
+        for (int k = 0; k < N * N; k++) logits[k] = exponential(logits[k]);
+      else
+        for (int i = 0; i < N; i++) softmax(logits + i * N, N);
+      for (int k = 0; k < N * N; k++) matrix[k] = logits[k] + rule.start_eps;
+      for (int64_t round = 0; round < rule.iterations; round++) {
+        if (divides_rows(round)) normalise<N, 1>(matrix, history ? history + 2 * round * N : nullptr, rule.sum_eps);
+        normalise<1, N>(matrix, history ? history + (2 * round + 1) * N : nullptr, rule.sum_eps);
       }
     }
   }
 
   // Gives d_z and adds to d_bias [ROWS] and d_scale [3]. It uses up `matrix`.
-  NOINLINE void backward(const Vec* d_pre, const Vec* d_gates, const Mixer& mixer, const Vec* history, Vec* d_z,
-                         Vec* d_bias, Vec* d_scale) {
+  NOINLINE void backward(const Vec* d_pre, const Vec* d_gates, const Vec* history, Vec* d_z, Vec* d_bias,
+                         Vec* d_scale) {
     for (int row = 0; row < 2 * N; row++) {
       d_z[row] = row < N ? d_pre[row] : d_gates[row - N];
       if (MIXING != Mixing::unconstrained)
-        d_z[row] *= activated[row] * (1.0f - activated[row]) * (row < N ? 1.0f : 2.0f);
+        d_z[row] *= activated[row] * (1.0f - activated[row]) * (row < N ? 1.0f : rule.post_gain);
     }
     Vec d_matrix[N * N], *d_logits = d_z + 2 * N;
-    for (int k = 0; k < GATES - N; k++) d_matrix[k % N * N + k / N] = d_gates[N + k];
+    for (int k = 0; k < ENTRIES; k++) d_matrix[entry_of_res(k)] = d_gates[N + k];
     if constexpr (MIXING == Mixing::unconstrained) {
       memcpy(d_logits, d_matrix, sizeof d_matrix);
     } else if constexpr (MIXING == Mixing::permutations) {
@@ -139,13 +152,16 @@ struct Coefficients {
         for (int i = 0; i < N; i++) d_logits[rank] += d_matrix[i * N + PERMUTATIONS.column[rank][i]];
       }
       softmax_backward(d_logits, activated + 2 * N, LOGITS);
-    } else if constexpr (MIXING == Mixing::sinkhorn) {
-      for (int64_t round = greater(mixer.iterations, 1) - 1; round >= 0; round--) {
+    } else if constexpr (HAS_ROUNDS) {
+      for (int64_t round = rule.iterations - 1; round >= 0; round--) {
         normalise_backward<1, N>(d_matrix, matrix, history + (2 * round + 1) * N);
-        if (round) normalise_backward<N, 1>(d_matrix, matrix, history + 2 * round * N);
+        if (divides_rows(round)) normalise_backward<N, 1>(d_matrix, matrix, history + 2 * round * N);
       }
       memcpy(d_logits, d_matrix, sizeof d_matrix);
-      for (int i = 0; i < N; i++) softmax_backward(d_logits + i * N, activated + (2 + i) * N, N);
+      if constexpr (MIXING == Mixing::exponential)
+        for (int k = 0; k < N * N; k++) d_logits[k] *= activated[2 * N + k];
+      else
+        for (int i = 0; i < N; i++) softmax_backward(d_logits + i * N, activated + (2 + i) * N, N);
     }
     for (int row = 0; row < ROWS; row++) {
       d_bias[row] += d_z[row];

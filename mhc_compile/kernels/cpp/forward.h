@@ -13,8 +13,9 @@
 #include "coefficients.h"
 #include "streams.h"
 
-// Eight bytes a field, in the order that __init__.py packs them.
+// In the order that __init__.py packs them.
 struct ForwardCall {
+  Constants rule;
   Streams streams;
   Write own;
   Mixer mixer;
@@ -77,7 +78,7 @@ class Forward {
       write<false>(streams.token(token), streams.stream_stride, {}, width, false, keep);
     }
     UNROLL for (int i = 1; i < N; i++) squares[0] += squares[i];
-    inverse_rms[t] = 1 / __builtin_sqrtf(sum(squares[0]) / (N * width) + EPS);
+    inverse_rms[t] = 1 / __builtin_sqrtf(sum(squares[0]) / (N * width) + call.rule.norm_eps);
   }
 
   // A chunk of a few tokens stays in the first-level cache while the weight's rows pass by it.
@@ -110,8 +111,8 @@ class Forward {
     }
     Vec z[ROWS], lanes[GATES];
     to_lanes(z, statistics, ROWS, STATISTICS, count);
-    Coefficients coefficients;
-    coefficients.forward(z, call.mixer, nullptr);
+    Coefficients coefficients(call.rule, call.mixer);
+    coefficients.forward(z, nullptr);
     coefficients.gates(lanes);
     from_lanes(call.next_gates + token * GATES, lanes, GATES, GATES, count);
     for (int i = 0; i < N; i++) lanes[i] = coefficients.pre(i);
@@ -123,6 +124,7 @@ class Forward {
     int64_t stride = tile.stream_stride;
     Stream* read = call.read + token * width;
     bool uncached = call.streams.pass_caches_by(call.read);
+    if constexpr (SINGLE_PASS) given_pre(pre[t], call.own.gates, token);
     Vec factors[N];
     UNROLL for (int i = 0; i < N; i++) factors[i] = splat(pre[t][i]);
     along<1>(width, uncached, [&](int64_t column, auto step) INLINE_LAMBDA {

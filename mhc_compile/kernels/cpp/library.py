@@ -23,6 +23,7 @@ class Library:
     backward: Callable[[bytes], bool]
     gates: int
     statistics: int
+    constants: bytes  # the ``Constants`` of rule.h, with which each call starts
 
 
 @functools.cache
@@ -43,8 +44,8 @@ def _pool() -> bytes | None:
 
 
 @functools.cache
-def load(streams: int, mixing: str, dtype: torch.dtype, branch_dtype: torch.dtype) -> Library:
-    path = build.build(build.flags(streams, mixing, dtype, branch_dtype, torch.backends.cpu.get_cpu_capability()))
+def load(rule: Rule, dtype: torch.dtype, branch_dtype: torch.dtype) -> Library:
+    path = build.build(build.flags(rule, dtype, branch_dtype, torch.backends.cpu.get_cpu_capability()))
     try:
         library = ctypes.CDLL(str(path))
     except OSError as error:
@@ -56,5 +57,6 @@ def load(streams: int, mixing: str, dtype: torch.dtype, branch_dtype: torch.dtyp
         library.mhc_use_pool(pool)
     for kernel in (library.mhc_forward, library.mhc_backward):
         kernel.argtypes, kernel.restype = [ctypes.c_char_p], ctypes.c_bool
-    rule = Rule(streams, mixing)
-    return Library(library.mhc_forward, library.mhc_backward, rule.gates, rule.rows + 1)
+    floats = rule.norm_eps, rule.pre_eps, rule.post_gain, rule.post_eps, rule.start_eps, rule.sum_eps
+    constants = struct.pack("2i6f", rule.iterations, rule.transposed, *floats)
+    return Library(library.mhc_forward, library.mhc_backward, rule.gates, rule.rows + 1, constants)

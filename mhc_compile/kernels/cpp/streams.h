@@ -72,6 +72,11 @@ struct Writes {
   float factor = 1;
 };
 
+// The weights of a single-pass read: those among the gates of its write, or without one the streams' mean.
+INLINE void given_pre(float* pre, const float* gates, int64_t token) {
+  for (int i = 0; i < N; i++) pre[i] = gates ? gates[token * GATES + FIRST_PRE + i] : 1.0f / N;
+}
+
 // A write to one token. Each stream's share of the shift is the sum of its row of res.
 struct TokenWrite {
   const Branch* branch;

@@ -1,7 +1,8 @@
 """The sweeps over two to four streams, each of which is a tile in registers.
 
 NP is n, padded to a power of two. ``distinct`` is 0 where the streams are n copies of one tensor, else 1.
-A write without a blend has None for its shift, and compiles to no code for one.
+The gates hold a matrix if there are over 2N of them. A write without a blend has None for its shift, and compiles to no
+code for one.
 """
 
 # Triton grows a tuple as it unrolls a loop, and takes an annotated assignment for a constant.
@@ -51,7 +52,8 @@ def _load_weight(
 ) -> tl.tensor:  # fmt: skip
     """The weights of one tile of columns. ``depth`` runs through those columns of each stream in turn."""
     stream, column = depth // BC, tile * BC + depth % BC
-    return tl.load(weight + (row * N + stream) * C + column, (row < ROWS) & (stream < N) & (column < C), other=0.0)
+    mask = (row < ROWS) & (stream < N) & (column < C)
+    return tl.load(weight + (row * N + stream) * C + column, mask, other=0.0).to(tl.float32)
 
 
 @triton.jit
@@ -69,7 +71,7 @@ def _write(x: tl.tuple, y: tl.tensor, gate: tl.tuple, DTYPE: tl.constexpr, PTX: 
     N: tl.constexpr = len(x)
     written = ()
     for i in tl.static_range(N):
-        mixed = x[i] if len(gate) == N else weighted_sum(x, gate, N + i * N, 1)
+        mixed = x[i] if len(gate) <= 2 * N else weighted_sum(x, gate, N + i * N, 1)
         written += (rounded(tl.fma(gate[i], y, mixed), DTYPE, PTX),)
     return written
 
@@ -77,17 +79,19 @@ def _write(x: tl.tuple, y: tl.tensor, gate: tl.tuple, DTYPE: tl.constexpr, PTX: 
 @triton.jit(do_not_specialize=["distinct", "tokens", "steps"], do_not_specialize_on_alignment=["blend_factor"])
 def write_project(
     streams: tl.tensor, branch: tl.tensor, gates: tl.tensor, blend_factor: tl.tensor, shift: tl.tensor,
-    weight: tl.tensor, written: tl.tensor, partial: tl.tensor, distinct: tl.tensor, tokens: tl.tensor, steps: tl.tensor,
+    weight: tl.tensor, written: tl.tensor, read: tl.tensor, partial: tl.tensor,
+    distinct: tl.tensor, tokens: tl.tensor, steps: tl.tensor,
     N: tl.constexpr, C: tl.constexpr, GATES: tl.constexpr, ROWS: tl.constexpr, NP: tl.constexpr,
     BT: tl.constexpr, BC: tl.constexpr, BR: tl.constexpr, GROUPS: tl.constexpr, STAGES: tl.constexpr,
     PRECISION: tl.constexpr, PTX: tl.constexpr,
 ) -> None:  # fmt: skip
     """``X' = write(X, y)``, if there is a branch, and parts of ``weight · vec(X')`` and ``Σ X'²``.
 
-    Shapes: streams and written ``[T, N, C]``, branch and shift ``[T, C]``, partial ``[parts, T, ROWS + 1]``.
+    Single-pass also stores its ``read``, whose weights are the last N gates.
+    Shapes: streams and written ``[T, N, C]``, branch, read and shift ``[T, C]``, partial ``[parts, T, ROWS + 1]``.
     A program takes BT tokens along ``steps`` tiles of BC columns. The dot is batched over GROUPS slices of
     its depth, one for each warp, so that no two warps fetch the same operand from shared memory.
-    Moves ``(2N + 1)·C`` values a token, and C more for a blend. Accumulates in float32.
+    Moves ``(2N + 1)·C`` values a token, and C more each for a blend and a read. Accumulates in float32.
     """
     DEPTH: tl.constexpr = NP * BC // GROUPS
     WORD: tl.constexpr = 128 // streams.dtype.element_ty.primitive_bitwidth  # neighbours that one thread holds
@@ -97,6 +101,8 @@ def write_project(
     depth = tl.arange(0, GROUPS)[:, None, None] * DEPTH + tl.arange(0, DEPTH)[None, :, None]
     if branch is not None:
         gate = load_row(gates + token * GATES, live, GATES, 1)
+    else:
+        gate = (tl.full(token.shape, 1.0 / N, tl.float32),) * N
     if shift is not None:
         factor = tl.load(blend_factor)
 
@@ -113,6 +119,8 @@ def write_project(
                 x = _blend(x, factor, tl.load(shift + token * C + column, mask, other=0.0))
             x = _write(x, y, gate, streams.dtype.element_ty, PTX)
             _store_streams(written, x, token, column, mask, C)
+        if read is not None:
+            tl.store(read + token * C + column, weighted_sum(x, gate, len(gate) - N, 1), mask)
         squares += tl.sum(weighted_sum(x, x, 0, 1).reshape(1, BT, BC // WORD, WORD), 3)
         sliced = tl.sum(stack(x, NP).reshape(1, NP, BT, GROUPS // NP, DEPTH), 0)
         w = _load_weight(weight, step, depth, row, N, C, ROWS, BC)
@@ -123,48 +131,74 @@ def write_project(
     tl.store(out + ROWS, tl.sum(squares, 2, keep_dims=True), live)
 
 
-@triton.jit(do_not_specialize=["distinct", "tokens"], do_not_specialize_on_alignment=["blend_factors"])
+@triton.jit(
+    do_not_specialize=["distinct", "earlier", "blended", "tokens"], do_not_specialize_on_alignment=["blend_factors"]
+)
 def replay(
     base: tl.tensor, branches: tl.tuple, gates: tl.tuple, blend_factors: tl.tensor, shifts: tl.tuple,
-    d_read: tl.tensor, before: tl.tensor, d_pre: tl.tensor, distinct: tl.tensor, tokens: tl.tensor,
+    d_read: tl.tensor, before: tl.tensor, d_pre: tl.tensor,
+    distinct: tl.tensor, earlier: tl.tensor, blended: tl.tensor, tokens: tl.tensor,
     N: tl.constexpr, C: tl.constexpr, GATES: tl.constexpr, NP: tl.constexpr,
     BT: tl.constexpr, BC: tl.constexpr, PTX: tl.constexpr,
 ) -> None:  # fmt: skip
     """Redo the writes to get ``X'``, then parts of ``d_preᵢ = du·X'ᵢ``. Keeps the last write's input, if asked.
 
+    The tuples may be padded: the writes are their first ``earlier`` entries and their last. Bit k of ``blended`` says
+    whether write k has a blend. So one compiled kernel serves a whole block.
+    Without ``d_pre``, it stops at ``before``.
     Shapes: base and before ``[T, N, C]``, each branch and d_read ``[T, C]``, d_pre ``[C / BC, T, N]``.
     A program takes one tile of BT tokens and BC columns.
     Moves ``(N + writes + blends + 1)·C`` values a token, and ``N·C`` more for ``before``. Accumulates in float32.
     """
+    LAST: tl.constexpr = len(branches) - 1
     part = tl.program_id(0) % tl.cdiv(C, BC)
     token, live = token_span(tl.program_id(0) // tl.cdiv(C, BC), tokens, BT)
     column, inside = column_span(part, C, BC, base.dtype.element_ty)
-    mask = live & inside
+    mask, at = live & inside, token * C + column
 
     x = _load_streams(base, distinct, token, column, mask, N, C)
-    du = tl.load(d_read + token * C + column, mask, other=0.0)
-    ys = ()
-    for k in tl.static_range(len(branches)):
-        ys += (tl.load(branches[k] + token * C + column, mask, other=0.0),)
-    for k in tl.static_range(len(branches)):
-        gate = load_row(gates[k] + token * GATES, live, GATES, 4)
-        if before is not None and k == len(branches) - 1:
-            _store_streams(before, x, token, column, mask, C)
-        if shifts[k] is not None:
-            x = _blend(x, tl.load(blend_factors + k), tl.load(shifts[k] + token * C + column, mask, other=0.0))
-        x = _write(x, ys[k].to(tl.float32), gate, base.dtype.element_ty, PTX)
+    if d_pre is not None:
+        du = tl.load(d_read + at, mask, other=0.0)
+        if LAST >= 0:
+            own = tl.load(branches[LAST] + at, mask, other=0.0)
+    if LAST > 0:
+        y = tl.load(branches[0] + at, mask, other=0.0)
+        for k in range(earlier):
+            following = tl.load(_pick(branches, k + 1) + at, mask & (k + 1 < earlier), other=0.0)  # in flight meanwhile
+            if blend_factors is not None and blended >> k & 1:
+                x = _blend(x, tl.load(blend_factors + k), tl.load(_pick(shifts, k) + at, mask, other=0.0))
+            gate = load_row(_pick(gates, k) + token * GATES, live, GATES, 4)
+            x, y = _write(x, y.to(tl.float32), gate, base.dtype.element_ty, PTX), following
+    if before is not None:
+        _store_streams(before, x, token, column, mask, C)
+    if d_pre is not None:
+        if LAST >= 0:
+            if blend_factors is not None and blended >> earlier & 1:
+                x = _blend(x, tl.load(blend_factors + earlier), tl.load(shifts[LAST] + at, mask, other=0.0))
+            own_gate = load_row(gates[LAST] + token * GATES, live, GATES, 4)
+            x = _write(x, own.to(tl.float32), own_gate, base.dtype.element_ty, PTX)
+        i = tl.arange(0, NP)[:, None, None]
+        totals = tl.sum(stack(x, NP) * du.to(tl.float32), 2, keep_dims=True)
+        tl.store(d_pre + (part.to(tl.int64) * tokens + token) * N + i, totals, live & (i < N))
 
-    i = tl.arange(0, NP)[:, None, None]
-    totals = tl.sum(stack(x, NP) * du.to(tl.float32), 2, keep_dims=True)
-    tl.store(d_pre + (part.to(tl.int64) * tokens + token) * N + i, totals, live & (i < N))
+
+@triton.jit
+def _pick(pointers: tl.tuple, k: tl.tensor) -> tl.tensor:
+    picked = pointers[0]
+    for other in tl.static_range(1, len(pointers) - 1):
+        picked = tl.where(k == other, pointers[other], picked)
+    return picked
 
 
-@triton.jit(do_not_specialize=["distinct", "tokens", "steps"], do_not_specialize_on_alignment=["blend_factors"])
+@triton.jit(
+    do_not_specialize=["distinct", "continued", "tokens", "steps"], do_not_specialize_on_alignment=["blend_factors"]
+)
 def gradients(
     base: tl.tensor, branches: tl.tuple, gates: tl.tuple, blend_factors: tl.tensor, shifts: tl.tuple,
     weight: tl.tensor, factors: tl.tensor, d_written: tl.tensor, d_read: tl.tensor,
     d_streams: tl.tensor, d_branch: tl.tensor, d_gates: tl.tensor, d_weight: tl.tensor,
-    d_factor: tl.tensor, d_shift: tl.tensor, distinct: tl.tensor, tokens: tl.tensor, steps: tl.tensor,
+    d_factor: tl.tensor, d_shift: tl.tensor,
+    distinct: tl.tensor, continued: tl.tensor, tokens: tl.tensor, steps: tl.tensor,
     N: tl.constexpr, C: tl.constexpr, GATES: tl.constexpr, ROWS: tl.constexpr, FACTORS: tl.constexpr,
     NP: tl.constexpr, BT: tl.constexpr, BC: tl.constexpr, BR: tl.constexpr, BG: tl.constexpr, STAGES: tl.constexpr,
     PRECISION: tl.constexpr, PTX: tl.constexpr,
@@ -173,13 +207,15 @@ def gradients(
 
     ``dX = resᵀ·G``, ``dy = post·G``, and parts of ``d_post = G·y``, ``d_res = G·Xᵀ``, ``d_weight = d_rawᵀ·X'``.
     A blend has ``d_shift = Σⱼ dXⱼ`` and parts of ``d_factor = Σ res∘d_res``. It then scales ``dX`` and ``d_res`` by
-    its factor, and adds ``G·shift`` to ``d_res``.
+    its factor, and adds ``G·shift`` to ``d_res``. Single-pass gates end with ``pre``, whose gradient is ``du·X'``.
     Shapes: d_factor ``[C / BC, T]``, factors ``[T, FACTORS]`` (d_raw, pre, shrink), d_gates ``[C / BC, T, GATES]``,
     d_weight ``[parts, ROWS, N·C]``. ``base`` may be ``d_streams`` itself: a value is loaded before it is replaced.
+    ``continued`` is 0 at a chain's end, where ``d_written`` is not read.
     A program takes BC columns of every stream along ``steps`` tiles of BT tokens.
     Moves ``(3N + writes + blends + 2)·C`` values a token, and C more for ``d_shift``. Accumulates in float32.
     """
     WRITES: tl.constexpr = len(branches)
+    ENTRIES: tl.constexpr = N * N if GATES > 2 * N else 0
     tile, part = tl.program_id(0), tl.program_id(1)
     column, inside = column_span(tile, C, BC, base.dtype.element_ty)
     row = tl.arange(0, BR)[None, None, :]
@@ -211,28 +247,30 @@ def gradients(
         g = ()
         for i in tl.static_range(N):
             total = tl.fma(pre_shrink[i], du, tl.fma(-pre_shrink[N], after[i], projected[i]))
-            if d_written is not None:
-                total += tl.load(d_written + (token * N + i) * C + column, mask, other=0.0).to(tl.float32)
-            g += (total,)
+            later = tl.load(d_written + (token * N + i) * C + column, mask & (continued != 0), other=0.0)
+            g += (total + later.to(tl.float32),)
 
         if WRITES > 0:
             tl.store(d_branch + token * C + column, weighted_sum(g, gate, 0, 1), mask)
             own = tile.to(tl.int64) * tokens + token
             slot = tl.arange(0, BG)[None, None, :]
-            d_gate = _gate_gradients(g, before, y, GATES, BG)
+            d_gate = _gate_gradients(g, before, y, ENTRIES, BG)
             if d_shift is not None:
-                if GATES > N:
-                    res = tl.load(gates[WRITES - 1] + token * GATES + slot, live & (slot >= N) & (slot < GATES), 0.0)
+                if ENTRIES > 0:
+                    is_res = (slot >= N) & (slot < N + ENTRIES)
+                    res = tl.load(gates[WRITES - 1] + token * GATES + slot, live & is_res, 0.0)
                     tl.store(d_factor + own, tl.sum(res * d_gate, 2, keep_dims=True), live)
                     for i in tl.static_range(N):
                         dot = tl.sum(g[i] * shift, 2, keep_dims=True)
                         d_gate = tl.where(slot // N == i + 1, tl.fma(factor, d_gate, dot), d_gate)
                 else:
                     tl.store(d_factor + own, tl.sum(weighted_sum(g, before, 0, 1), 2, keep_dims=True), live)
+            for i in tl.static_range(GATES - N - ENTRIES):
+                d_gate = tl.where(slot == N + ENTRIES + i, tl.sum(du * after[i], 2, keep_dims=True), d_gate)
             tl.store(d_gates + own * GATES + slot, d_gate, live & (slot < GATES))
         d_sum = tl.zeros_like(du)
         for j in tl.static_range(N):
-            d_x = weighted_sum(g, gate, N + j, N) if WRITES > 0 and GATES > N else g[j]
+            d_x = weighted_sum(g, gate, N + j, N) if WRITES > 0 and ENTRIES > 0 else g[j]
             tl.store(d_streams + (token * N + j) * C + column, d_x if d_shift is None else factor * d_x, mask)
             d_sum += d_x
         if d_shift is not None:
@@ -244,12 +282,12 @@ def gradients(
 
 
 @triton.jit
-def _gate_gradients(g: tl.tuple, x: tl.tuple, y: tl.tensor, GATES: tl.constexpr, BG: tl.constexpr) -> tl.tensor:
+def _gate_gradients(g: tl.tuple, x: tl.tuple, y: tl.tensor, ENTRIES: tl.constexpr, BG: tl.constexpr) -> tl.tensor:
     N: tl.constexpr = len(g)
     slot = tl.arange(0, BG)[None, None, :]
     d_gate = tl.zeros((1, y.shape[1], BG), tl.float32)
     for i in tl.static_range(N):
         d_gate = tl.where(slot == i, tl.sum(g[i] * y, 2, keep_dims=True), d_gate)
-        for j in tl.static_range(GATES // N - 1):
+        for j in tl.static_range(ENTRIES // N):
             d_gate = tl.where(slot == N + i * N + j, tl.sum(g[i] * x[j], 2, keep_dims=True), d_gate)
     return d_gate

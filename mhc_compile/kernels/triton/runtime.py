@@ -1,5 +1,6 @@
 """What the kernels need to know about a device, and how they are launched on it."""
 
+import contextlib
 import functools
 from typing import Any, NamedTuple
 
@@ -45,7 +46,7 @@ def chip(device: torch.device) -> Chip:
     return Chip(architecture, properties["multiprocessor_count"], properties["max_shared_mem"])
 
 
-def dot_precisions(target: Chip, streams: torch.dtype) -> tuple[str, str]:
+def dot_precisions(target: Chip, streams: torch.dtype, tf32: bool) -> tuple[str, str]:
     """The precision of products with the weight, and of those with the mixing matrix.
 
     TF32 holds every 16-bit value exactly, so only float32 streams follow PyTorch's setting.
@@ -54,10 +55,10 @@ def dot_precisions(target: Chip, streams: torch.dtype) -> tuple[str, str]:
     fast = "tf32" if target.is_ampere_or_later or target.architecture == "gfx942" else exact
     if streams != torch.float32:
         return fast, fast
-    return fast if _tf32_allowed() else exact, exact
+    return fast if tf32 else exact, exact
 
 
-def _tf32_allowed() -> bool:
+def tf32_allowed() -> bool:
     # This follows torch.set_float32_matmul_precision, whose own getter raises once the newer setting is used.
     return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
@@ -73,12 +74,46 @@ def require(device: torch.device) -> None:
         )
 
 
-def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *arguments: Any, **constants: Any) -> None:
+def on(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """Triton launches on the current device."""
+    return torch.cuda.device(device.index) if device.type == "cuda" else contextlib.nullcontext()
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> Any:
+    """Through Triton's own launcher, which compiles what it lacks. Returns the compiled kernel, if there is one."""
     if INTERPRETED:
         from mhc_compile.kernels.triton.interpreter import repaired
 
-        context: Any = repaired()
-    else:
-        context = torch.cuda.device(device)
-    with context:
-        kernel[grid](*arguments, **constants)
+        with repaired():
+            kernel[grid](*arguments, **constants)
+        return None
+    return kernel[grid](*arguments, **constants)
+
+
+def _kinds(arguments: tuple[Any, ...]) -> list[Any]:
+    """What Triton specialises a kernel on. Every whole number among the arguments is exempt."""
+    kinds: list[Any] = []
+    for item in arguments:
+        if isinstance(item, torch.Tensor):
+            kinds += item.dtype, not item.data_ptr() & 15
+        elif type(item) is tuple:
+            kinds += len(item), *_kinds(item)
+        else:
+            kinds.append(item is None)
+    return kinds
+
+
+class Launch:
+    """A kernel with its grid, its last arguments and its constants. Once compiled, it skips Triton's search for it."""
+
+    def __init__(self, kernel: Any, grid: tuple[int, ...], *sizes: int, **constants: Any) -> None:
+        self.kernel, self.grid, self.sizes, self.constants = kernel, grid, sizes, constants
+        self._rest = (*sizes, *(constants[name] for name in kernel.arg_names if name in constants))
+        self._compiled: dict[tuple[Any, ...], Any] = {}
+
+    def __call__(self, *arguments: Any) -> None:
+        kinds = tuple(_kinds(arguments))
+        if (run := self._compiled.get(kinds)) is not None:
+            run(*arguments, *self._rest)
+        elif compiled := launch(self.kernel, self.grid, *arguments, *self.sizes, **self.constants):
+            self._compiled[kinds] = compiled[(*self.grid, 1, 1)[:3]]

@@ -21,26 +21,42 @@ TILES = {
     ("write_project", 4): Tile(64, 32, 8, 3, 1),
     ("read", 2): Tile(1, 2048, 4, 1, 1),
     ("read", 4): Tile(1, 1024, 4, 1, 1),
-    ("replay", 2): Tile(1, 1024, 4, 1, 1),
+    ("replay", 2): Tile(1, 2048, 4, 1, 1),
     ("replay", 4): Tile(1, 1024, 4, 1, 1),
     ("gradients", 2): Tile(16, 128, 8, 3, 1),
     ("gradients", 4): Tile(16, 64, 8, 3, 1),
 }
 
-# Within 99 KiB, for the other NVIDIA chips.
-TILES_99K = TILES | {
-    ("write_project", 2): Tile(32, 32, 4, 3, 2),
-    ("write_project", 4): Tile(32, 32, 4, 1, 2),
-    ("gradients", 2): Tile(16, 64, 4, 1, 2),
-    ("gradients", 4): Tile(16, 32, 4, 1, 2),
+# The A100 has 163 KiB.
+TILES_163K = TILES | {
+    ("write_project", 2): Tile(64, 64, 8, 2, 1),
+    ("write_project", 4): Tile(64, 32, 8, 2, 1),
+    ("gradients", 2): Tile(16, 128, 8, 2, 1),
+    ("gradients", 4): Tile(16, 64, 8, 2, 1),
 }
 
-# Within 64 KiB, for AMD's.
-TILES_64K = TILES | {
+# sm_86, sm_89 and sm_120 have 99 KiB for all the programs of a processor together.
+TILES_99K = TILES | {
+    ("write_project", 2): Tile(32, 32, 4, 2, 2),
+    ("write_project", 4): Tile(32, 32, 4, 1, 2),
+    ("gradients", 2): Tile(16, 64, 8, 2, 1),
+    ("gradients", 4): Tile(16, 32, 8, 2, 1),
+}
+
+# AMD's CDNA chips have 64 KiB, and warps of 64 threads.
+TILES_CDNA = TILES | {
     ("write_project", 2): Tile(32, 64, 4, 1, 2),
     ("write_project", 4): Tile(32, 32, 4, 1, 2),
     ("gradients", 2): Tile(16, 64, 4, 1, 2),
     ("gradients", 4): Tile(16, 64, 4, 1, 2),
+}
+
+# The T4 and AMD's RDNA chips take float32 products without matrix units, in registers.
+TILES_SMALL = TILES | {
+    ("write_project", 2): Tile(16, 32, 8, 1, 2),
+    ("write_project", 4): Tile(16, 32, 8, 1, 2),
+    ("gradients", 2): Tile(16, 32, 16, 1, 1),
+    ("gradients", 4): Tile(16, 32, 16, 1, 1),
 }
 
 
@@ -54,13 +70,14 @@ def padded(size: int, least: int = 1) -> int:
 
 
 def table_name(target: Chip) -> str:
-    if target.shared_bytes >= 227 * 1024:
-        return "TILES"
-    return "TILES_99K" if target.is_nvidia and target.shared_bytes >= 99 * 1024 else "TILES_64K"
+    if not target.is_ampere_or_later:
+        return "TILES_CDNA" if target.architecture.startswith("gfx9") else "TILES_SMALL"
+    kib = target.shared_bytes // 1024
+    return "TILES" if kib >= 227 else "TILES_163K" if kib >= 163 else "TILES_99K"
 
 
 def table(target: Chip) -> dict[tuple[str, int], Tile]:
-    return {"TILES": TILES, "TILES_99K": TILES_99K, "TILES_64K": TILES_64K}[table_name(target)]
+    return globals()[table_name(target)]
 
 
 @functools.cache

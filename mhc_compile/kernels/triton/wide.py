@@ -53,12 +53,13 @@ def replay(
         post = tl.load(gates[k] + token * GATES + i, i < N, other=0.0)
         if before is not None and k == len(branches) - 1:
             tl.store(before + at, x, mask)
-        if GATES > N:
+        if GATES > 2 * N:
             res = _load_res(gates[k] + token * GATES, N)
             x = _mix(res, x, PRECISION)
         if shifts[k] is not None:
             shift = tl.load(shifts[k] + token * C + column, column < C, other=0.0).to(tl.float32)
-            x = tl.fma(tl.load(blend_factors + k), x, tl.sum(res, 1, keep_dims=True) * shift if GATES > N else shift)
+            mixed = tl.sum(res, 1, keep_dims=True) * shift if GATES > 2 * N else shift
+            x = tl.fma(tl.load(blend_factors + k), x, mixed)
         x = rounded(tl.fma(post, y, x), base.dtype.element_ty, PTX)
     if after is not None:
         tl.store(after + at, x, mask)
@@ -92,7 +93,7 @@ def project(
         x = tl.load(streams + token * WIDTH + column[None, :], live & (column[None, :] < WIDTH), other=0.0)
         w = tl.load(weight + row * WIDTH + column[:, None], (row < ROWS) & (column[:, None] < WIDTH), other=0.0)
         x = x.to(tl.float32)
-        product = tl.dot(x, w, product, input_precision=PRECISION)
+        product = tl.dot(x, w.to(tl.float32), product, input_precision=PRECISION)
         squares += x * x
     out = partial + (part.to(tl.int64) * tokens + token) * (ROWS + 1)
     tl.store(out + row, product, live & (row < ROWS))
@@ -151,7 +152,7 @@ def read_gradient(
         row = start + tl.arange(0, BR)
         d_raw = tl.load(own + row[None, :], live & (row[None, :] < ROWS), other=0.0)
         w = tl.load(weight + (row[:, None] * N + i) * C + column, (row[:, None] < ROWS) & (column < C), other=0.0)
-        total = tl.dot(d_raw, w, total, input_precision=PRECISION)
+        total = tl.dot(d_raw, w.to(tl.float32), total, input_precision=PRECISION)
     total += tl.load(own + ROWS + i, live) * tl.load(d_read + token * C + column, mask).to(tl.float32)
     total -= tl.load(own + ROWS + N, live) * tl.load(after + at, mask).to(tl.float32)
     if d_written is not None:
@@ -178,7 +179,7 @@ def write_gradients(
     i, j = tl.arange(0, _SIDE)[:, None], tl.arange(0, _SIDE)[None, :]
     post = tl.load(gates + token * GATES + i, i < N, other=0.0)
     d_post, d_res = tl.zeros((_SIDE, BC), tl.float32), tl.zeros((_SIDE, _SIDE), tl.float32)
-    if GATES > N:
+    if GATES > 2 * N:
         res = _load_res(gates + token * GATES, N)
     if shift is not None:
         factor = tl.load(blend_factor)
@@ -191,22 +192,24 @@ def write_gradients(
         g = tl.load(d_after + at, mask, other=0.0).to(tl.float32)
         d_post += g * tl.load(branch + token * C + column, column < C, other=0.0).to(tl.float32)
         tl.store(d_branch + token * C + column, tl.sum(post * g, 0, keep_dims=True), column < C)
-        if GATES > N or shift is not None:
+        if GATES > 2 * N or shift is not None:
             source = before + (token * (1 + distinct * (N - 1)) + i * distinct) * C + column
             x, d_x = tl.load(source, mask, other=0.0).to(tl.float32), g
-            if GATES > N:
+            if GATES > 2 * N:
                 d_res = tl.dot(g, x.T, d_res, input_precision=PRECISION)
                 d_x = _mix(res.T, g, PRECISION)
             if shift is not None:
-                dots += g * (tl.load(shift + token * C + column, column < C, other=0.0) if GATES > N else x)
+                dots += g * (tl.load(shift + token * C + column, column < C, other=0.0) if GATES > 2 * N else x)
                 tl.store(d_shift + token * C + column, tl.sum(d_x, 0, keep_dims=True), column < C)
                 d_x *= factor
             tl.store(d_streams + at, d_x, mask)
     slot = part.to(tl.int64) * tl.num_programs(0) + token
     if shift is not None:
-        tl.store(d_factor + slot, tl.sum(res * d_res if GATES > N else dots))
+        tl.store(d_factor + slot, tl.sum(res * d_res if GATES > 2 * N else dots))
         d_res = factor * d_res + tl.sum(dots, 1, keep_dims=True)
     out = d_gates + slot * GATES
     tl.store(out + i, tl.sum(d_post, 1, keep_dims=True), i < N)
-    if GATES > N:
+    if GATES > 2 * N:
         tl.store(out + N + i * N + j, d_res, (i < N) & (j < N))
+    if GATES == 2 * N or GATES == 2 * N + N * N:  # single-pass, whose d_pre comes from the replay
+        tl.store(out + (GATES - N) + i, tl.zeros_like(post), i < N)

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from mhc_compile.backend import backend
 from mhc_compile.compat.tensors import tree_leaves
 from mhc_compile.errors import MHCError
+from mhc_compile.model.averages import copied_on_purpose
 from mhc_compile.model.mixers import named_parameters
 from mhc_compile.options import Options
 from mhc_compile.preparation import prepare
@@ -40,7 +41,8 @@ class Learner:
         with blame("loss(model, batch) failed on the first validation batch"):
             self._example_call = self._watch_call(example)
         if variant.mixed:
-            self._example_call(prepare, **variant.options)
+            with copied_on_purpose():
+                self._example_call(prepare, **variant.options)
         self.forward: Any = self.model
         if settings.compile:
             options = dict(variant.options if variant.mixed else Options.parse(variant.options).inductor)

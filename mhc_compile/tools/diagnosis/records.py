@@ -28,7 +28,7 @@ class Site(Span):
     name: str  # that of the mixer beside the add, such as "blocks.0.mhc1"
     module: str
     source: str
-    mixer: str  # the mixer before it in the chain, which made its pre, post and matrix
+    mixer: str  # the mixer before it in the chain, which made its post and matrix, and unless single-pass its pre
     pre: Tensor  # [n]: the weights with which its branch reads the streams
     post: Tensor  # [n]: the weights with which the branch's output is written
     spread: float  # of the streams that it writes: their distance from their mean, over their size

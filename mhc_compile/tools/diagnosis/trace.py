@@ -50,7 +50,7 @@ class Trace:
         if self.rule.mixing == "identity":
             matrix = torch.eye(n, dtype=used.dtype, device=used.device)[None]
         else:
-            matrix = used[tokens.argsort(), n:].unflatten(-1, (n, n))
+            matrix = used[tokens.argsort(), n : n + n * n].unflatten(-1, (n, n))
         self._matrices.append(matrix.to(self._matrices[0]) if self._matrices else matrix)
         self._sites.append(
             {

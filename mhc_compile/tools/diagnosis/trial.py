@@ -64,9 +64,10 @@ class _Trial(Trial):
         path = None if self.model is None else scope.path(self.model, mixer[0])
         return site.path(mixer) if path is None else f"{path}.{mixer[1]}".lstrip(".")
 
-    def _pre(self, site: Site, mixer: Sequence[Tensor], statistics: Tensor) -> Tensor:
+    def _pre(self, site: Site, mixer: Sequence[Tensor], statistics: Tensor, used: Tensor | None = None) -> Tensor:
         self.weights.append(getattr(site.owner, f"{site.mixer[1]}_weight"))
-        return definition.coefficients(statistics[..., :-1], mixer[1], mixer[2], site.rule)[0]
+        pre = definition.coefficients(statistics[..., :-1], mixer[1], mixer[2], site.rule)[0]
+        return definition.reading(pre, used, site.rule)
 
     def opened(self, site: Site, mixer: Sequence[Tensor], gates: Tensor, statistics: Tensor) -> None:
         if gates.numel() and site.opener is not None:
@@ -92,6 +93,6 @@ class _Trial(Trial):
             if len(trace) != len(then):  # a second head, which shows as a chain with the same start
                 self.traces.append(trace := copy.copy(then))
         with _plain_arithmetic(gates):
-            source, pre = str(nodes.line(site.candidate.add)), self._pre(site, mixer, statistics)
+            source, pre = str(nodes.line(site.candidate.add)), self._pre(site, mixer, statistics, used)
             trace.add_site(name, name.rpartition(".")[0], source, used, streams, pre, gates)
         self._after[site.head.age] = trace, copy.copy(trace)

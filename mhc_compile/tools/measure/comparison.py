@@ -16,6 +16,7 @@ from mhc_compile.compat import isolation, modules
 from mhc_compile.compat.tensors import tree_leaves
 from mhc_compile.discovery.state import arguments
 from mhc_compile.errors import MHCError
+from mhc_compile.model.averages import copied_on_purpose
 from mhc_compile.options import Options
 from mhc_compile.preparation import prepare
 from mhc_compile.tools.measure import copies
@@ -88,7 +89,8 @@ def _steps(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], opti
     with torch.inference_mode(False), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*an earlier copy of its weights")  # which is the user's own model
         plain = copies.plain_copy(model)
-        mixed = prepare(copies.twin(plain), args, kwargs, **copies.mhc_options(model, options))
+        with copied_on_purpose():
+            mixed = prepare(copies.twin(plain), args, kwargs, **copies.mhc_options(model, options))
     probe = Step(plain, plain, args, kwargs, trains=torch.is_grad_enabled())
     trains = bool(probe.forward(probe.inputs()))
     step = functools.partial(Step, args=args, kwargs=kwargs, trains=trains)

@@ -29,7 +29,7 @@ def facts(report: Findings) -> dict[str, str]:
     sites, rows = report.sites, {}
     if sites:
         share = f" ({report.added_parameters / report.model_parameters:.2%})" if report.model_parameters else ""
-        rows["Streams"] = _distinct(f"{site.streams} in {site.dtype}, {site.mixing} mixing" for site in sites)
+        rows["Streams"] = _distinct(f"{site.streams} in {site.dtype}, {site.kind}" for site in sites)
         rows["Kernels"] = _distinct(site.kernels for site in sites)
         rows["Added parameters"] = f"{report.added_parameters:,}{share}, in {counted(report.mixers, 'mixer')}"
     if report.blocks:

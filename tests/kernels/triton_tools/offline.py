@@ -24,6 +24,7 @@ from triton.backends.compiler import GPUTarget
 from mhc_compile.definition import Rule
 from mhc_compile.kernels import triton as path
 from mhc_compile.kernels.triton import runtime
+from mhc_compile.kernels.triton.launches import cached
 from tests.kernels.triton_tools.cases import CHIPS, step_arguments
 
 
@@ -38,22 +39,25 @@ def compile_step(
     writes=1,
     only=None,
     blends="",
+    rule=None,
 ):
     """(grid, compiled kernel) for each launch of a step, compiled by Triton's own launcher from the real arguments."""
-    gpu = GPUTarget("cuda", int(target[3:]), 32) if target.startswith("sm_") else GPUTarget("hip", target, 64)
+    lanes = 64 if target.startswith("gfx9") else 32
+    gpu = GPUTarget("cuda", int(target[3:]), 32) if target.startswith("sm_") else GPUTarget("hip", target, lanes)
     driver = SimpleNamespace(
         get_current_device=lambda: target, get_current_stream=lambda _: 0, get_current_target=lambda: gpu
     )
     triton.runtime.driver.set_active(driver)
     launches = []
 
-    def compile_only(kernel, grid, device, *arguments, **constants):
+    def compile_only(kernel, grid, *arguments, **constants):
         if only is None or kernel.__name__ in only:
             launches.append((grid, kernel.warmup(*arguments, grid=grid, **constants)))
 
     dtypes = getattr(torch, dtype), getattr(torch, branch or dtype)
-    forward, backward = step_arguments(Rule(n, mixing), tokens, width, writes, *dtypes, blends=blends)
+    forward, backward = step_arguments(Rule(n, mixing, **rule or {}), tokens, width, writes, *dtypes, blends=blends)
     with mock.patch.multiple(runtime, launch=compile_only, chip=lambda _: CHIPS[target]):
+        cached.cache_clear()
         path.forward(*forward)
         path.backward(*backward)
     return launches

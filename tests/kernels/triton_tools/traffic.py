@@ -34,19 +34,21 @@ class Traffic(NamedTuple):
 
 
 @functools.cache
-def count(direction, width, writes=1, mixing="sinkhorn", dtype=torch.bfloat16, tokens=TOKENS, blends=""):
+def count(
+    direction, width, writes=1, mixing="sinkhorn", dtype=torch.bfloat16, tokens=TOKENS, blends="", single_pass=False
+):
     """The traffic of each launch of the "forward" or "backward" of a site that is `writes` into its block."""
 
     def run(tokens, device):
         arguments = step_arguments(
-            Rule(4, mixing, iterations=1), tokens, width, writes, dtype, device=device, blends=blends
+            Rule(4, mixing, 1, single_pass), tokens, width, writes, dtype, device=device, blends=blends
         )
         getattr(path, direction)(*arguments[direction == "backward"])
 
     with watching() as sampled:
         run(SAMPLE, "cpu")
     full = []
-    with mock.patch.object(runtime, "launch", lambda kernel, grid, _, *rest, **__: full.append((kernel, grid, rest))):
+    with mock.patch.object(runtime, "launch", lambda kernel, grid, *rest, **__: full.append((kernel, grid, rest))):
         run(tokens, "meta")
 
     rows, unit = [], tokens * width * dtype.itemsize
@@ -66,9 +68,11 @@ def total(rows):
     return Traffic("total", sum(row.unique for row in rows), sum(row.requested for row in rows))
 
 
-def block_mean(block, width):
+def block_mean(block, width, **case):
     """The backward, averaged over a block's sites. From three writes to twelve, each adds the same."""
-    one, two, three, twelve = (np.array(total(count("backward", width, writes))[1:]) for writes in (1, 2, 3, 12))
+    one, two, three, twelve = (
+        np.array(total(count("backward", width, writes, **case))[1:]) for writes in (1, 2, 3, 12)
+    )
     sites = [one, two, *np.linspace(three, twelve, 10)]
     return Traffic("mean", *sum(sites[:block]) / block)
 
@@ -77,12 +81,13 @@ def main(width=4096):
     def show(title, rows):
         print(f"{title:24}", *(f"{row.name} {row.unique:.2f} ({row.requested:.2f})" for row in rows), sep="  ")
 
-    print(f"C = {width}: unique (requested)")
-    for direction, writes in (("forward", 1), ("backward", 1), ("backward", 2), ("backward", 3), ("backward", 12)):
-        rows = count(direction, width, writes)
-        show(f"{direction}, writes = {writes}", [*rows, total(rows)])
-    for block in (2, 8, 12):
-        show(f"backward, block of {block}", [block_mean(block, width)])
+    for single_pass in (False, True):
+        print(f"C = {width}, {single_pass=}: unique (requested)")
+        for direction, writes in (("forward", 1), *(("backward", writes) for writes in (1, 2, 3, 12))):
+            rows = count(direction, width, writes, single_pass=single_pass)
+            show(f"{direction}, writes = {writes}", [*rows, total(rows)])
+        for block in (2, 8, 12):
+            show(f"backward, block of {block}", [block_mean(block, width, single_pass=single_pass)])
 
 
 if __name__ == "__main__":

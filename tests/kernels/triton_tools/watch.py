@@ -65,9 +65,9 @@ def watching():
     """Yields the list of launches. An access outside a launch's tensors, or a race, raises before it happens."""
     launches, launch = [], runtime.launch
 
-    def watched_launch(kernel, grid, device, *arguments, **constants):
+    def watched_launch(kernel, grid, *arguments, **constants):
         launches.append(Launch(kernel.__name__, grid, [Buffer(*named) for named in tensors(kernel, arguments)]))
-        launch(kernel, grid, device, *arguments, **constants)
+        launch(kernel, grid, *arguments, **constants)
 
     def watched(method, is_store):
         def access(builder, pointers, *rest):

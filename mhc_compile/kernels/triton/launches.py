@@ -1,0 +1,182 @@
+"""The grids and constants of a step's launches. They are worked out once for each rule and shape."""
+
+import dataclasses
+import functools
+import math
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from mhc_compile.definition import Rule
+from mhc_compile.kernels.triton import coefficients, fused, runtime, sums, tiles, wide
+from mhc_compile.kernels.triton.runtime import Launch
+from mhc_compile.kernels.triton.tiles import Tile, ceil_div, padded
+
+_WIDE_COLUMNS = 128
+_WIDE_SPAN = 2048
+_WIDE_PRODUCT = {"BT": 64, "BC": 64, "BR": 32, "num_stages": 2}
+
+# Triton would take a Rule, which is a tuple, for so many arguments.
+_Constants = dataclasses.make_dataclass(
+    "Constants", [name for name in Rule._fields if name != "iterations"], frozen=True
+)
+
+
+class Launches:
+    """Where a launch leaves partial sums, an axis of its grid counts them."""
+
+    def __init__(self, rule: Rule, shape: torch.Size, dtype: torch.dtype, device: torch.device, tf32: bool) -> None:
+        runtime.require(device)
+        self.rule, self.dtype, self.device, self.chip = rule, dtype, device, runtime.chip(device)
+        self.leading, self.n, self.width = tuple(shape[:-2]), rule.streams, shape[-1]
+        self.tokens, self.rows, self.gates = math.prod(self.leading), rule.rows, rule.gates
+        self.side = padded(self.n)
+        self.is_wide = self.n > fused.MOST_STREAMS
+        self.factors = ceil_div(self.rows + self.n + 1, 4) * 4  # rows of whole 128-bit words
+        self._precision, self._mix_precision = runtime.dot_precisions(self.chip, dtype, tf32)
+        self._ptx = self.chip.is_ampere_or_later and not runtime.INTERPRETED
+        self._product = _WIDE_PRODUCT | {"PRECISION": self._precision, "num_warps": 2 * dtype.itemsize}
+        self._sizes = {"N": self.n, "C": self.width, "GATES": self.gates}
+        self._sums: dict[tuple[int, int], Launch] = {}
+
+    def _tile(self, kernel: str) -> Tile:
+        return tiles.table(self.chip)[kernel, self.dtype.itemsize]
+
+    def _split(self, steps: int, programs: int, per_processor: int) -> tuple[int, int]:
+        return tiles.split(steps, programs, per_processor * self.chip.processors)
+
+    def _coefficient_constants(self) -> dict[str, Any]:
+        """GT tokens fill a program of 128 threads with one matrix entry each."""
+        side, fields = self.side, {name: value for name, value in self.rule._asdict().items() if name != "iterations"}
+        logits = padded(self.rows - 2 * self.n) if self.rule.mixing == "permutations" else side * side
+        tokens = max(1, 128 // max(logits, side * side))
+        return {**self._sizes, "ROWS": self.rows, "RULE": _Constants(**fields), "NP": side, "BL": logits, "GT": tokens}
+
+    @cached_property
+    def write_project(self) -> Launch:
+        tile = self._tile("write_project")
+        if self.width % 8:  # such rows are loaded in small pieces, whose addresses would not fit in registers
+            tile = tile._replace(tokens=16)
+        token_tiles = ceil_div(self.tokens, tile.tokens)
+        parts, steps = self._split(ceil_div(self.width, tile.columns), token_tiles, tile.programs)
+        groups = max(self.side, min(tile.warps, self.side * tile.columns // 16))  # a dot is at least 16 deep
+        return Launch(
+            fused.write_project, (token_tiles, parts), self.tokens, steps,
+            **self._sizes, ROWS=self.rows, NP=self.side, BT=tile.tokens, BC=tile.columns, BR=padded(self.rows, 16),
+            GROUPS=groups, STAGES=tile.stages, PRECISION=self._precision, PTX=self._ptx, num_warps=tile.warps,
+        )  # fmt: skip
+
+    @cached_property
+    def read(self) -> Launch:
+        tile, constants = self._tile("read"), self._coefficient_constants()
+        tile = tiles.fitted(tile._replace(columns=tile.columns // ceil_div(self.side, 4)), self.width)
+        readers = ceil_div(self.tokens, tile.tokens) * ceil_div(self.width, tile.columns)
+        programs = ceil_div(self.tokens, constants["GT"]) + readers * (self.is_wide or not self.rule.single_pass)
+        parts = (self.project if self.is_wide else self.write_project).grid[1]
+        return Launch(
+            coefficients.read, (programs,), self.tokens, parts, self.rule.iterations,
+            **constants, BT=tile.tokens, BC=tile.columns, num_warps=tile.warps,
+        )  # fmt: skip
+
+    @cached_property
+    def replay_parts(self) -> int:
+        return ceil_div(self.width, _WIDE_COLUMNS if self.is_wide else self.replay.constants["BC"])
+
+    @cached_property
+    def replay(self) -> Launch:
+        tile = tiles.fitted(self._tile("replay"), self.width)
+        programs = ceil_div(self.tokens, tile.tokens) * ceil_div(self.width, tile.columns)
+        return Launch(
+            fused.replay, (programs,), self.tokens,
+            **self._sizes, NP=self.side, BT=tile.tokens, BC=tile.columns, PTX=self._ptx, num_warps=tile.warps,
+        )  # fmt: skip
+
+    @cached_property
+    def coefficient_gradients(self) -> Launch:
+        constants = self._coefficient_constants()
+        warps = 1 if self.side <= 8 and self.rule.mixing != "permutations" else 4  # one warp needs no barrier
+        constants["GT"] = max(1, constants["GT"] // 2)
+        return Launch(
+            coefficients.coefficient_gradients, (ceil_div(self.tokens, constants["GT"]),),
+            self.tokens, self.rule.iterations,
+            **constants, PARTS=self.replay_parts, FACTORS=self.factors, num_warps=warps,
+        )  # fmt: skip
+
+    @cached_property
+    def gradients(self) -> Launch:
+        return self._gradients(self._tile("gradients"))
+
+    @cached_property
+    def gradients_with_shifts(self) -> Launch:
+        """For two writes with a blend, where a third stage would overflow shared memory."""
+        tile = self._tile("gradients")
+        return self._gradients(tile._replace(stages=min(tile.stages, 2)))
+
+    def _gradients(self, tile: Tile) -> Launch:
+        column_tiles = ceil_div(self.width, tile.columns)
+        parts, steps = self._split(ceil_div(self.tokens, tile.tokens), column_tiles, tile.programs)
+        return Launch(
+            fused.gradients, (column_tiles, parts), self.tokens, steps,
+            **self._sizes, ROWS=self.rows, FACTORS=self.factors, NP=self.side, PRECISION=self._precision,
+            BT=tile.tokens, BC=tile.columns, BR=padded(self.rows, 16), BG=padded(self.gates),
+            STAGES=tile.stages, PTX=self._ptx, num_warps=tile.warps,
+        )  # fmt: skip
+
+    def add_partials(self, weight_parts: int, gate_parts: int) -> Launch:
+        if (launch := self._sums.get((weight_parts, gate_parts))) is None:
+            width = self.n * self.width
+            sizes = (3, self.rows, self.rows * width, self.tokens * self.gates * bool(gate_parts))
+            spans = (sums.MIXER_SPAN, sums.MIXER_SPAN, sums.WEIGHT_SPAN, sums.GATES_SPAN)
+            programs = sum(ceil_div(size, span.value) for size, span in zip(sizes, spans, strict=True))
+            launch = self._sums[weight_parts, gate_parts] = Launch(
+                sums.add_partials, (programs,), self.tokens, self.coefficient_gradients.grid[0], weight_parts,
+                WIDTH=width, ROWS=self.rows, GATES=self.gates, GATE_PARTS=gate_parts,
+            )  # fmt: skip
+        return launch
+
+    @cached_property
+    def wide_replay(self) -> Launch:
+        return Launch(
+            wide.replay, (self.tokens * self.replay_parts,), self.tokens,
+            **self._sizes, BC=_WIDE_COLUMNS, PRECISION=self._mix_precision, PTX=self._ptx, num_warps=2,
+        )  # fmt: skip
+
+    @cached_property
+    def project(self) -> Launch:
+        width, rows = self.n * self.width, min(padded(self.rows, 16), 64)
+        programs = ceil_div(self.tokens, _WIDE_PRODUCT["BT"]) * ceil_div(self.rows, rows)
+        parts, steps = self._split(ceil_div(width, _WIDE_PRODUCT["BC"]), programs, 2)
+        return Launch(
+            wide.project, (programs, parts), self.tokens, steps,
+            WIDTH=width, ROWS=self.rows, **self._product | {"BR": rows},
+        )  # fmt: skip
+
+    @cached_property
+    def weight_gradient(self) -> Launch:
+        width = self.n * self.width
+        row_tiles, column_tiles = ceil_div(self.rows, _WIDE_PRODUCT["BR"]), ceil_div(width, _WIDE_PRODUCT["BC"])
+        parts, steps = self._split(ceil_div(self.tokens, _WIDE_PRODUCT["BT"]), row_tiles * column_tiles, 4)
+        return Launch(
+            wide.weight_gradient, (row_tiles, column_tiles, parts), self.tokens, steps,
+            WIDTH=width, ROWS=self.rows, FACTORS=self.factors, **self._product,
+        )  # fmt: skip
+
+    @cached_property
+    def read_gradient(self) -> Launch:
+        grid = (ceil_div(self.tokens, _WIDE_PRODUCT["BT"]) * self.n, ceil_div(self.width, _WIDE_PRODUCT["BC"]))
+        return Launch(
+            wide.read_gradient, grid, self.tokens,
+            N=self.n, C=self.width, ROWS=self.rows, FACTORS=self.factors, **self._product,
+        )  # fmt: skip
+
+    @cached_property
+    def write_gradients(self) -> Launch:
+        return Launch(
+            wide.write_gradients, (self.tokens, ceil_div(self.width, _WIDE_SPAN)),
+            **self._sizes, PRECISION=self._mix_precision, BC=_WIDE_COLUMNS // 2, SPAN=_WIDE_SPAN,
+            num_warps=1, num_stages=2,
+        )  # fmt: skip
+
+
+cached = functools.lru_cache(maxsize=256)(Launches)
