@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import comparisons, eager, targets, triton_host
+from benchmarks import comparisons, eager, release, targets, triton_host
 from benchmarks.records import Result
 from benchmarks.setting import Setting
 from mhc_compile.compat import dynamo
@@ -27,6 +27,7 @@ class Row:
 ROWS = {
     "cpu-connection-1": Row(partial(targets.cpu_connection, threads=1), "targets", "cpu"),
     "cpu-connection-2": Row(partial(targets.cpu_connection, threads=2), "targets", "cpu"),
+    "cpu-release": Row(release.row, "targets", "cpu"),
     "cpu-step": Row(targets.cpu_step, "targets", "cpu"),
     "cpu-scaling": Row(targets.cpu_scaling, "targets", "cpu"),
     "cpu-decode": Row(targets.cpu_decode, "targets", "cpu"),

@@ -10,6 +10,7 @@ A write may start with a *blend*, which makes each stream ``factor·Xᵢ + shift
 """
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -25,6 +26,7 @@ Three = tuple[Tensor, Tensor, Tensor]
 Four = tuple[Tensor, Tensor, Tensor, Tensor]
 
 _coefficient_dtype = functools.cache(definition.coefficient_dtype)
+_dtype, _ndim = operator.attrgetter("dtype"), operator.attrgetter("ndim")
 
 
 def _packed_streams(streams: Tensor) -> Tensor:
@@ -38,13 +40,14 @@ def _packed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return (tensor if tensor.dtype is dtype else tensor.to(dtype)).contiguous()
 
 
+def _all_packed(items: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    return [(item if item.dtype is dtype else item.to(dtype)).contiguous() for item in items]
+
+
 def _packed_branches(branches: Sequence[Tensor], streams: torch.dtype) -> list[Tensor]:
     """Branch outputs of one dtype. They stay narrower than float32 streams, as autocast leaves them."""
-    dtypes = {branch.dtype for branch in branches}
-    narrow = len(dtypes) == 1 and streams is torch.float32 and branches[0].itemsize == 2
-    if narrow or dtypes == {streams}:
-        return [branch.contiguous() for branch in branches]
-    return [_packed(branch, streams) for branch in branches]
+    narrow = streams is torch.float32 and branches and branches[0].itemsize == 2 and len({*map(_dtype, branches)}) == 1
+    return _all_packed(branches, branches[0].dtype if narrow else streams)
 
 
 def _packed_blend(write: Sequence[Tensor], streams: Tensor) -> Blend | None:
@@ -113,11 +116,15 @@ def _backward(
     weight, bias, scale, statistics, base, *listed = saved
     if not base.numel():
         return [gradient.zero_() for gradient in _empty_backward(saved)]
-    dtype, writes = statistics.dtype, each_write(listed)
+    branches, gates, own, blends = listed[::2], listed[1::2], listed[-2:], []
+    if not all(map(_ndim, branches)):  # some are factors
+        writes = each_write(listed)
+        branches, gates, own = [write[0] for write in writes], [write[1] for write in writes], [*writes[-1]]
+        blends = [_packed_blend(write, base) for write in writes]
     d_streams, d_branch, d_gate, d_weight, d_bias, d_scale, *d_blend = kernels.load(path).backward(
         _packed_streams(base),
-        _packed_branches([write[0] for write in writes], base.dtype),
-        [_packed(write[1], dtype) for write in writes],
+        _packed_branches(branches, base.dtype),
+        _all_packed(gates, statistics.dtype),
         weight.contiguous(),
         bias.contiguous(),
         scale.contiguous(),
@@ -126,13 +133,13 @@ def _backward(
         d_read.contiguous(),
         None if d_gates is None else d_gates.contiguous(),
         Rule.parse(rule),
-        [_packed_blend(write, base) for write in writes] if len(listed) > 2 * len(writes) else (),
+        blends,
     )
     found = [d_streams, d_weight, d_bias, d_scale, d_branch, d_gate, *d_blend]
     if d_blend:
-        found[-2] = d_blend[0].to(writes[-1][2].device)
-    inputs = (base, weight, bias, scale, *(writes[-1] if writes else ()))
-    return [_packed(gradient, like.dtype) for gradient, like in zip(found, inputs, strict=False)]
+        found[-2] = d_blend[0].to(own[2].device)
+    pairs = zip(found, (base, weight, bias, scale, *own), strict=False)
+    return [(item if item.dtype is like.dtype else item.to(like.dtype)).contiguous() for item, like in pairs]
 
 
 class Kernels(NamedTuple):

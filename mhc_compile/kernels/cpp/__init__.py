@@ -4,7 +4,6 @@ A call crosses into C++ as one packed struct of addresses and sizes, which ctype
 separate arguments. ctypes releases the GIL meanwhile.
 """
 
-import itertools
 import math
 import struct
 from collections.abc import Sequence
@@ -89,29 +88,18 @@ def backward(
     kernels = library.load(rule, base.dtype, (branches[-1] if branches else base).dtype)
     *tokens, _, width = base.shape
     weight, bias, scale = weight.float(), bias.float(), scale.float()
-    gradients = (
-        empty_streams(base),
-        branches[-1].new_empty(branches[-1].shape) if branches else None,
-        gates[-1].new_empty(gates[-1].shape) if branches else None,
-        weight.new_empty(weight.shape),
-        bias.new_empty(bias.shape),
-        scale.new_empty(scale.shape),
-    )
-    own = blends[-1] if blends else None
-    d_blend = own and (own[0].new_empty(()), own[1].new_empty(own[1].shape))
-    fields = [
-        base.data_ptr(),
-        width if base.stride(-2) else 0,
-        math.prod(tokens),
-        width,
-        *map(_address, (weight, bias, scale)),
-        *map(_address, (statistics, d_written, d_read, d_gates, *gradients)),
-        *_addresses(d_blend),
-        torch.get_num_threads(),
-        len(branches),
-    ]
-    for branch, gate, blend in itertools.zip_longest(branches, gates, blends):
-        fields += (branch.data_ptr(), gate.data_ptr(), *_addresses(blend))
+    d_own = (torch.empty_like(branches[-1]), torch.empty_like(gates[-1])) if branches else (None, None)
+    gradients = empty_streams(base), *d_own, torch.empty_like(weight), torch.empty_like(bias), torch.empty_like(scale)
+    d_blend = tuple(map(torch.empty_like, blends[-1] or ())) if blends else ()
+    given = weight, bias, scale, statistics, d_written, d_read, d_gates
+    fields = [base.data_ptr(), width if base.stride(-2) else 0, math.prod(tokens), width]
+    fields += [0 if item is None else item.data_ptr() for item in (*given, *gradients, *(d_blend or (None, None)))]
+    fields += torch.get_num_threads(), len(branches)
+    writes = [0] * (4 * len(branches))
+    writes[::4], writes[1::4] = map(Tensor.data_ptr, branches), map(Tensor.data_ptr, gates)
+    for index, blend in enumerate(blends):
+        writes[4 * index + 2 : 4 * index + 4] = _addresses(blend)
+    fields += writes
     if not kernels.backward(kernels.constants + struct.pack(f"{len(fields)}q", *fields)):
         raise MemoryError(_OUT_OF_MEMORY)
-    return *gradients, *(d_blend or ())
+    return *gradients, *d_blend

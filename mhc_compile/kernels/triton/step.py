@@ -50,7 +50,7 @@ def _distinct(streams: Tensor) -> int:
 
 
 def _floats(like: Tensor, *shape: int) -> Tensor:
-    return like.new_empty(shape, dtype=torch.float32)
+    return like.new_empty(*shape, dtype=torch.float32)
 
 
 def _launches(streams: Tensor, rule: Rule) -> Launches:
@@ -71,9 +71,9 @@ def forward(
     blend: Blend | None = None,
 ) -> tuple[Tensor | None, Tensor, Tensor, Tensor]:
     run = _launches(streams, rule)
-    written = None if branch is None else streams.new_empty(streams.shape)
+    written = None if branch is None else streams.new_empty(*streams.shape)
     after = streams if written is None else written
-    read = streams.new_empty((*run.leading, run.width))
+    read = streams.new_empty(*run.leading, run.width)
     following, statistics = _floats(streams, *run.leading, run.gates), _floats(streams, *run.leading, run.rows + 1)
     partial = _floats(streams, (run.project if run.is_wide else run.write_project).grid[1], run.tokens, run.rows + 1)
     early, late = (read, None) if rule.single_pass and not run.is_wide else (None, read)
@@ -107,21 +107,21 @@ def backward(
     blends: Sequence[Blend | None] = (),
 ) -> tuple[Tensor | None, ...]:
     run, writes = _launches(base, rule), _Writes.of(base, branches, gates, blends)
-    d_branch = branches[-1].new_empty(d_read.shape) if branches else None
-    d_shift = base.new_empty(d_read.shape) if blends and blends[-1] is not None else None
+    d_branch = branches[-1].new_empty(*d_read.shape) if branches else None
+    d_shift = base.new_empty(*d_read.shape) if blends and blends[-1] is not None else None
     only_adds = rule.mixing == "identity" and d_shift is None
     with runtime.on(run.device):
         while len(writes.branches) > MOST_WRITES:
-            rebuilt = base.new_empty(base.shape)
+            rebuilt = base.new_empty(*base.shape)
             (_replay_wide if run.is_wide else _replay)(run, writes.part(writes.base, 0, MOST_WRITES), None, rebuilt)
             writes = writes.part(rebuilt, MOST_WRITES - 1)
 
         if run.is_wide:
-            before = base.new_empty(base.shape) if len(writes.branches) > 1 and not only_adds else None
-            written = base.new_empty(base.shape) if branches else None
+            before = base.new_empty(*base.shape) if len(writes.branches) > 1 and not only_adds else None
+            written = base.new_empty(*base.shape) if branches else None
             d_pre = _replay_wide(run, writes, d_read, before, written)
         else:
-            d_streams = base.new_empty(base.shape)
+            d_streams = base.new_empty(*base.shape)
             before = d_streams if len(writes.branches) > MOST_WRITES_TWICE else None
             d_pre = _replay(run, writes, None if rule.single_pass else d_read, before)
         if before is not None:
@@ -134,7 +134,7 @@ def backward(
         launch(statistics, bias, scale, used, *seeds, factors, partials[1], partials[0], int(d_gates is not None))
 
         if run.is_wide:
-            after, d_streams = base.contiguous() if written is None else written, base.new_empty(base.shape)
+            after, d_streams = base.contiguous() if written is None else written, base.new_empty(*base.shape)
             partials.append(_floats(base, run.weight_gradient.grid[2], *weight.shape))
             run.weight_gradient(after, factors, partials[-1])
             run.read_gradient(after, weight, factors, d_written, d_read, d_streams)
