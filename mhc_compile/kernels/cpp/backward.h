@@ -5,7 +5,7 @@
 //   Dᵢ = (r·weight)ᵢ - X'ᵢ·(d_z·z) / (N·C·rms²) + preᵢ·d_u + d_writtenᵢ
 //   d_Xⱼ = Σᵢ resᵢⱼ·Dᵢ                d_y = Σᵢ postᵢ·Dᵢ      d_postᵢ = Dᵢ·y      d_resᵢⱼ = Dᵢ·Xⱼ
 //
-// With a blend, and sᵢ = Σⱼ resᵢⱼ:
+// In single-pass, pre and d_pre are among the write's gates and their gradient. With a blend, and sᵢ = Σⱼ resᵢⱼ:
 //
 //   d_factor = Σᵢⱼ resᵢⱼ·Dᵢ·Xⱼ        d_shift = Σᵢ sᵢ·Dᵢ
 //   d_Xⱼ = factor·Σᵢ resᵢⱼ·Dᵢ         d_resᵢⱼ = factor·Dᵢ·Xⱼ + Dᵢ·shift
@@ -135,8 +135,9 @@ class Backward {
   template <bool MATRIX, class T>
   NOINLINE void replay(float* out, const T* streams, int64_t stride, Writes writes) {
     int64_t out_stride = after.stream_stride;
-    write<MATRIX>(streams, stride, writes, width, false,
-                  [&](int i, int64_t column, auto, Vec x) INLINE_LAMBDA { store(out + i * out_stride + column, x); });
+    write<MATRIX>(streams, stride, writes, width, [&](int i, int64_t column, auto, Vec x) INLINE_LAMBDA {
+      store(out + i * out_stride + column, rounded_again(x, Stream{}));
+    });
   }
 
   // Fills `after` and d_pre.
@@ -146,7 +147,8 @@ class Backward {
     int64_t out_stride = after.stream_stride;
     const Stream* d_read = call.d_read + token * width;
     Vec dots[N] = {};
-    write<MATRIX>(streams, stride, writes, width, false, [&](int i, int64_t column, auto step, Vec x) INLINE_LAMBDA {
+    write<MATRIX>(streams, stride, writes, width, [&](int i, int64_t column, auto step, Vec x) INLINE_LAMBDA {
+      x = rounded_again(x, Stream{});
       store(out + i * out_stride + column, x);
       dots[i] += x * step.get(d_read + column);
     });
@@ -252,11 +254,13 @@ class Backward {
       for (int k = 0; k < ENTRIES; k++) scaled[k] = own.factor * res[k];
       res = scaled;
     }
-    bool keeps_d = call.needs_before();
+    constexpr bool DOTS_FIT = MIXES && N * N + 3 * N <= REGISTERS;  // beside the rest of the loop
+    bool keeps_d = DOTS_FIT ? own.shift != nullptr : call.needs_before();
+    const float* streams = before.token(t);
     Branch* d_branch = call.d_branch + token * width;
-    Vec d_gates[GATES] = {}, d_post[N] = {};
+    Vec d_gates[GATES] = {}, d_post[N] = {}, d_res[N][N] = {};
     uncached &= sizeof(Branch) < sizeof(float) || call.base.pass_caches_by(d_branch);
-    along<STEP>(width, uncached, [&](int64_t column, auto step) INLINE_LAMBDA {
+    along<DOTS_FIT ? 1 : STEP>(width, uncached, [&](int64_t column, auto step) INLINE_LAMBDA {
       constexpr int U = decltype(step)::VECTORS;
       Vec d[N][U];
       UNROLL for (int i = 0; i < N; i++) {
@@ -264,9 +268,14 @@ class Backward {
           d[i][u] = complete(i, column + u * LANES, step);
           d_post[i] += d[i][u] * step.get(branch + column + u * LANES);
           if (keeps_d) store(d_after + i * stride + column + u * LANES, d[i][u]);
-          else step.put(d_streams + i * width + column + u * LANES, d[i][u]);
+          else if (!MIXES) step.put(d_streams + i * width + column + u * LANES, d[i][u]);
         }
       }
+      if constexpr (DOTS_FIT)
+        UNROLL for (int j = 0; j < N; j++) {
+          Vec x = load(streams + j * stride + column);
+          UNROLL for (int i = 0; i < N; i++) d_res[i][j] += d[i][0] * x;
+        }
       auto put_sum = [&](auto* row, const float* factors, int factor_stride) INLINE_LAMBDA {
         Vec out[U] = {};
         UNROLL for (int i = 0; i < N; i++) {
@@ -279,19 +288,22 @@ class Backward {
         UNROLL_STREAMS for (int j = 0; j < N; j++) put_sum(d_streams + j * width, res + j, N);
     });
     UNROLL for (int i = 0; i < N; i++) d_gates[i] = d_post[i];
-    if constexpr (MIXES)
+    if constexpr (DOTS_FIT) {
+      UNROLL for (int k = 0; k < ENTRIES; k++) d_gates[N + k] = d_res[k / N][k % N];
+    } else if constexpr (MIXES) {
       in_groups<N, 4>([&](int i, auto rows) INLINE_LAMBDA {
         in_groups<N, REGISTERS / 8>([&](int j, auto columns) INLINE_LAMBDA {
           add_dots<decltype(rows)::VALUE, decltype(columns)::VALUE>(
               d_gates + N + i * N + j, N, d_after + i * stride, stride, before.token(t) + j * stride, stride, stride);
         });
       });
+    }
     for (int k = 0; k < GATES; k++)
       call.d_gates[token * GATES + k] = k < FIRST_PRE ? sum(d_gates[k]) : d_pre[t][k - FIRST_PRE];
     if (own.shift) blend_backward(token, t, own, uncached);
   }
 
-  // What a blend adds to `write_backward`, which has left D in `after` and Dᵢ·Xⱼ in d_res.
+  // What a blend adds to `write_backward`, which has then left D in `after` and Dᵢ·Xⱼ in d_res.
   NOINLINE void blend_backward(int64_t token, int t, TokenWrite own, bool uncached) {
     int64_t width = this->width, stride = after.stream_stride;
     const float *d_after = after.token(t), *streams = before.token(t);

@@ -3,6 +3,7 @@
 //   X'ᵢ = Σⱼ resᵢⱼ·Xⱼ + postᵢ·y        z = weight·vec(X') / rms(X')
 //   pre, gates = coefficients(z)       u = Σᵢ preᵢ·X'ᵢ
 //
+// A single-pass read takes its pre from the gates of the write instead.
 // With a blend, factor·Xⱼ + shift stands in for Xⱼ, which moves C more values a token.
 // Shapes: X and X' [T, N, C]; y, shift and u [T, C]; gates [T, GATES]; weight [ROWS, N·C];
 // statistics [T, ROWS + 1].
@@ -32,6 +33,7 @@ class Forward {
   }
 
   void run(Range tokens) {
+    deferred = call.written && call.streams.pass_caches_by(call.written);
     for (int64_t first = tokens.begin; first < tokens.end; first += TILE) {
       int count = lesser(TILE, tokens.end - first);
       Range next = {first + count, lesser(first + count + TILE, tokens.end)};
@@ -42,7 +44,7 @@ class Forward {
       ahead.add(call.own.shift, width, next);
 
       for (int t = 0; t < count; t++) write_token(first + t, t);
-      project(count, ahead);
+      project(first, count, ahead);
       for (int t = 0; t < count; t += LANES) find_coefficients(first + t, t, lesser(LANES, count - t));
       for (int t = 0; t < count; t++) read_token(first + t, t);
     }
@@ -54,6 +56,7 @@ class Forward {
   int64_t width;
   Tile tile;
   Vec* projection;  // [TILE, ROWS], not yet summed over lanes
+  bool deferred = false;  // X' leaves for memory during the projection, whose arithmetic hides that
   float inverse_rms[TILE], pre[TILE][N];
 
   NOINLINE void write_token(int64_t token, int t) {
@@ -62,43 +65,55 @@ class Forward {
     int64_t kept_stride = tile.stream_stride, width = this->width;
     Vec squares[N] = {};
     auto keep = [&](int i, int64_t column, auto, Vec x) INLINE_LAMBDA {
+      x = rounded(x, Stream{});
       store(kept + i * kept_stride + column, x);
       squares[i] += x * x;
     };
     if (call.own.branch) {
       TokenWrite own(call.own, token, width);
       Stream* written = call.written + token * N * width;
-      bool uncached = streams.pass_caches_by(call.written);
-      write<MIXES>(streams.token(token), streams.stream_stride, own.writes(), width, uncached,
-                   [&](int i, int64_t column, auto step, Vec x) INLINE_LAMBDA {
-                     keep(i, column, step, x);
-                     step.put(written + i * width + column, x);
-                   });
+      auto put = [&](int i, int64_t column, auto step, Vec x) INLINE_LAMBDA {
+        keep(i, column, step, x);
+        step.put(written + i * width + column, x);
+      };
+      if (deferred) write<MIXES>(streams.token(token), streams.stream_stride, own.writes(), width, keep);
+      else write<MIXES>(streams.token(token), streams.stream_stride, own.writes(), width, put);
     } else {
-      write<false>(streams.token(token), streams.stream_stride, {}, width, false, keep);
+      write<false>(streams.token(token), streams.stream_stride, {}, width, keep);
     }
     UNROLL for (int i = 1; i < N; i++) squares[0] += squares[i];
     inverse_rms[t] = 1 / __builtin_sqrtf(sum(squares[0]) / (N * width) + call.rule.norm_eps);
   }
 
-  // A chunk of a few tokens stays in the first-level cache while the weight's rows pass by it.
-  NOINLINE void project(int count, Prefetcher& ahead) {
-    constexpr int TOKENS = 4, GROUP = REGISTERS == 32 ? 4 : 3, LONE_GROUP = 8, CHUNK = 1024;
+  // A chunk of a few rows stays in the first-level cache while the tile's tokens pass by it.
+  NOINLINE void project(int64_t first, int count, Prefetcher& ahead) {
+    constexpr int TOKENS = 4, GROUP = REGISTERS == 32 ? 6 : 3, LONE_GROUP = 8, CHUNK = 512;
+    constexpr int GROUPS = divide_up(ROWS, GROUP);
+    int grouped = count - count % TOKENS;
     memset(projection, 0, count * ROWS * sizeof(Vec));
-    ahead.spread_over(N * divide_up(width, LANES) * (TILE / TOKENS) * divide_up(ROWS, GROUP));
+    ahead.spread_over(N * divide_up(width, LANES) * (TILE / TOKENS) * GROUPS);
     for (int i = 0; i < N; i++)
       for (int64_t column = 0; column < width; column += CHUNK) {
         int64_t chunk = lesser(CHUNK, width - column);
-        auto add = [&](int t, auto tokens, int row, auto rows) INLINE_LAMBDA {
+        auto kept = [&](int t) { return tile.token(t) + i * tile.stream_stride + column; };
+        auto outflow = [&](int t) { return Outflow{call.written + ((first + t) * N + i) * width + column, kept(t)}; };
+        auto add = [&](int t, auto tokens, int row, auto rows, auto... beside) INLINE_LAMBDA {
           add_dots<decltype(tokens)::VALUE, decltype(rows)::VALUE>(
-              projection + t * ROWS + row, ROWS, tile.token(t) + i * tile.stream_stride + column, tile.token_stride,
-              call.mixer.weight + (row * N + i) * width + column, N * width, chunk, ahead.take(chunk / LANES));
+              projection + t * ROWS + row, ROWS, kept(t), tile.token_stride,
+              call.mixer.weight + (row * N + i) * width + column, N * width, chunk, beside...);
         };
-        int t = 0;
-        for (; t + TOKENS <= count; t += TOKENS)
-          in_groups<ROWS, GROUP>([&](int row, auto rows) INLINE_LAMBDA { add(t, Count<TOKENS>{}, row, rows); });
-        for (; t < count; t++)
+        in_groups<ROWS, GROUP>([&](int row, auto rows) INLINE_LAMBDA {
+          for (int t = 0; t < grouped; t += TOKENS) {
+            Trickle trickle = ahead.take(chunk / LANES);
+            int turn = row / GROUP;
+            if (HAS_UNCACHED_STORES && deferred && turn < TOKENS) add(t, Count<TOKENS>{}, row, rows, trickle, outflow(t + turn));
+            else add(t, Count<TOKENS>{}, row, rows, trickle);
+          }
+        });
+        for (int t = grouped; t < count; t++)
           in_groups<ROWS, LONE_GROUP>([&](int row, auto rows) INLINE_LAMBDA { add(t, Count<1>{}, row, rows); });
+        for (int t = 0; deferred && t < count; t++)
+          if (t >= grouped || t % TOKENS >= GROUPS) outflow(t).finish(chunk);
       }
   }
 

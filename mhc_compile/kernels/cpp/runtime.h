@@ -86,12 +86,15 @@ class Scratch {
   }
 };
 
-// A prefetch for each turn of an inner loop. Fetching in bursts instead stalls the loop behind them.
+// A prefetch or two for each turn of an inner loop. Fetching in bursts instead stalls the loop behind them.
 struct Trickle {
+  static constexpr int LINES = LANES == 16 ? 2 : 1;  // wider vectors make fewer turns
   const char* next;
   int64_t pace;
   INLINE void step() {
-    __builtin_prefetch(next);
+    constexpr int SECOND_LEVEL = 2;
+    __builtin_prefetch(next, 0, SECOND_LEVEL);
+    if constexpr (LINES == 2) __builtin_prefetch(next + pace / 2, 0, SECOND_LEVEL);
     next += pace;
   }
 };
@@ -106,7 +109,7 @@ class Prefetcher {
     spans[size++] = {(const char*)(data + tokens.begin * stride), (const char*)(data + tokens.end * stride)};
     bytes += tokens.size() * stride * sizeof(T);
   }
-  void spread_over(int64_t steps) { pace = lesser(LINE, bytes / steps + 1); }
+  void spread_over(int64_t steps) { pace = lesser(Trickle::LINES * LINE, bytes / steps + 1); }
   INLINE Trickle take(int64_t steps) {
     if (current == size) return {(const char*)this, 0};
     Span& span = spans[current];

@@ -53,6 +53,19 @@ struct Tile {
   float* token(int64_t t) const { return data + t * token_stride; }
 };
 
+// Sends a row of a tile to memory, past the caches, a vector at a time. The row is whole lines.
+struct Outflow {
+  Stream* to;
+  const float* from;
+  INLINE void step() {
+    store_uncached(to, load(from));
+    to += LANES, from += LANES;
+  }
+  void finish(int64_t values) {
+    for (int64_t done = 0; done < values; done += LANES) step();
+  }
+};
+
 // A write to all tokens. Without a blend, `factor` and `shift` are null.
 struct Write {
   const Branch* branch;
@@ -99,8 +112,8 @@ struct TokenWrite {
 };
 
 template <bool MATRIX, bool BLENDS, class T, class Sink>
-INLINE void write_columns(const T* streams, int64_t stride, Writes writes, int64_t width, bool uncached, Sink sink) {
-  along<STEP>(width, uncached, [&](int64_t column, auto step) INLINE_LAMBDA {
+INLINE void write_columns(const T* streams, int64_t stride, Writes writes, int64_t width, Sink sink) {
+  along<STEP>(width, false, [&](int64_t column, auto step) INLINE_LAMBDA {
     constexpr int U = decltype(step)::VECTORS;
     Vec out[N][U] = {};
     auto add = [&](const auto* row, const float* factors, int factor_stride) INLINE_LAMBDA {
@@ -126,29 +139,29 @@ INLINE void write_columns(const T* streams, int64_t stride, Writes writes, int64
     }
     for (int64_t k = 0; k < writes.count; k++) add(writes.branches[k], writes.posts + k * N, 1);
     UNROLL for (int i = 0; i < N; i++) {
-      UNROLL for (int u = 0; u < U; u++) sink(i, column + u * LANES, step, rounded(out[i][u], Stream{}));
+      UNROLL for (int u = 0; u < U; u++) sink(i, column + u * LANES, step, out[i][u]);
     }
   });
 }
 
-// Hands each vector of X', rounded to the streams' dtype, to sink(i, column, step, value). Without MATRIX,
+// Hands each vector of X', not yet rounded to the streams' dtype, to sink(i, column, step, value). Without MATRIX,
 // res is the identity. A column is read in full before it is handed on, so the sink may overwrite X.
 template <bool MATRIX, class T, class Sink>
-INLINE void write(const T* streams, int64_t stride, Writes writes, int64_t width, bool uncached, Sink sink) {
+INLINE void write(const T* streams, int64_t stride, Writes writes, int64_t width, Sink sink) {
   // Two loops, so that a blend takes no registers from a write that has none.
-  if (writes.blends) write_columns<MATRIX, true>(streams, stride, writes, width, uncached, sink);
-  else write_columns<MATRIX, false>(streams, stride, writes, width, uncached, sink);
+  if (writes.blends) write_columns<MATRIX, true>(streams, stride, writes, width, sink);
+  else write_columns<MATRIX, false>(streams, stride, writes, width, sink);
 }
 
 // sums[a·sums_stride + b] += Σ left[a]·right[b], lane by lane, over A padded rows and B rows of `width` values.
-// `ahead` is a Trickle, or nothing.
-template <int A, int B, class... Ahead>
+// Each of `beside`, a Trickle or an Outflow, takes a step at each vector.
+template <int A, int B, class... Beside>
 INLINE void add_dots(Vec* sums, int sums_stride, const float* left, int64_t left_stride, const float* right,
-                     int64_t right_stride, int64_t width, Ahead... ahead) {
+                     int64_t right_stride, int64_t width, Beside... beside) {
   Vec dots[A][B] = {};
   int64_t column = 0;
   for (; column + LANES <= width; column += LANES) {
-    (ahead.step(), ...);
+    (beside.step(), ...);
     Vec in[B];
     UNROLL for (int b = 0; b < B; b++) in[b] = load(right + b * right_stride + column);
     UNROLL for (int a = 0; a < A; a++) {

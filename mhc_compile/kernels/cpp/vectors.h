@@ -82,6 +82,14 @@ INLINE Vec rounded(Vec v, bfloat16) {
   return (Vec)((b + ((0x7fff + (b >> 16 & 1)) & (Bits)(v == v))) & 0xffff0000);
 }
 
+// The same bits for magnitudes from 2⁻¹²⁶ to 2¹¹¹, in half the work: beside a value 2¹⁶ times as large, float32 keeps
+// what bfloat16 does. A replay can take it, since streams beyond that have long overflowed their norm.
+INLINE Vec rounded_again(Vec v, float32) { return v; }
+INLINE Vec rounded_again(Vec v, bfloat16) {
+  Vec large = (Vec)((Bits)v & 0x7f800000) * 0x1.8p16f;
+  return (v + large) - large;
+}
+
 INLINE Vec load(const float* p) { return *(const LooseVec*)p; }
 INLINE Vec load(const bfloat16* p) { return (Vec)(widen(*(const LooseHalfBits*)p) << 16); }
 INLINE Vec load(const float16* p) {
