@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import comparisons, eager, release, targets, triton_host
+from benchmarks import comparisons, eager, release, targets, triton_host, wired
 from benchmarks.records import Result
 from benchmarks.setting import Setting
 from mhc_compile.compat import dynamo
@@ -44,6 +44,8 @@ ROWS = {
         partial(targets.gpu_llama, width=4096, most=6.7, single_pass=True, recompute=2), "targets", "cuda"
     ),
     "gpu-llama-7168": Row(partial(targets.gpu_llama, width=7168, most=6.7), "targets", "cuda"),
+    "spelled": Row(wired.spelled, "targets"),
+    "layer": Row(wired.layer, "targets"),
     "memory": Row(targets.memory, "targets"),
     "memory-blocks": Row(targets.memory_blocks, "targets"),
     "compile": Row(targets.compile_time, "targets"),

@@ -14,8 +14,8 @@ from mhc_compile import kernels, records
 from mhc_compile.compat import dynamo, modules, tensors
 from mhc_compile.model import mixers
 from mhc_compile.model.plan import OUTSIDE
+from mhc_compile.options import Tuning
 from mhc_compile.passes import nodes
-from mhc_compile.passes.detect import Candidate
 from mhc_compile.passes.recompute import Block
 from mhc_compile.records import Decisions, Skipped
 from mhc_compile.runtime.calls import Call
@@ -34,6 +34,7 @@ class Run(NamedTuple):
     blocks: Sequence[Block]
     graph_break: str | None
     args: Sequence[Any]
+    spelled: Tuning | None  # where the model's own mHC is fused
 
 
 class Ledger:
@@ -45,6 +46,7 @@ class Ledger:
         self._mixers: set[Mixer] = set()
         self._chains: dict[int, tuple[int, int | None]] = {}  # by the age of a write: its chain and its graph's run
         self._opened = self._runs = 0
+        self._last_spelled: records.Site | None = None
         for prefix, model in models.items():
             self._name(model, prefix)
 
@@ -65,12 +67,14 @@ class Ledger:
     def add_run(self, run: Run, graph: int) -> None:
         matched, first = run.matched, len(self.decisions.blocks)
         self._runs += 1
-        block_of = {member: index for index, block in enumerate(run.blocks, first) for member in block.candidates}
-        sites = {
-            site.candidate: self.add_site(site, graph, block_of.get(site.candidate)) for site in matched.sites.values()
-        }
+        block_of = {member: index for index, block in enumerate(run.blocks, first) for member in block.adds}
+        sites = {add: self.add_site(site, graph, block_of.get(add)) for add, site in matched.sites.items()}
+        rewritten = {add for site in matched.sites.values() for add in site.candidate.split.adds}
         reasons = {**matched.found.skipped, **{seen.candidate.add: reason for seen, reason in matched.match.declined}}
-        rewritten = {add for candidate in sites for add in candidate.split.adds}
+        reasons |= matched.found.spelled.missed
+        if run.spelled is not None:
+            sites |= self._add_spelled(matched, run.spelled, graph, block_of)
+            rewritten |= matched.found.spelled.replaced
         for add in sorted(reasons.keys() - rewritten, key=matched.found.facts.order.__getitem__):
             self.add_skipped(add, matched.call(add), graph, reasons[add])
         self.decisions.blocks += _blocks(run, sites)
@@ -113,13 +117,49 @@ class Ledger:
         self.decisions.sites.append(record)
         return record
 
-    def add_skipped(self, add: fx.Node, call: Call, graph: int | None, reason: str) -> None:
-        """It is filed under the innermost module around it, passing over helpers that are no submodule."""
+    def _add_spelled(
+        self, matched: GraphMatch, tuning: Tuning, graph: int, block_of: Mapping[fx.Node, int]
+    ) -> dict[fx.Node, records.Site]:
+        """Streams that enter the graph whole are taken to continue the chain before."""
+        own, sites = matched.found.spelled, dict[fx.Node, records.Site]()
+        reads = {read.streams.node: read for read in own.reads}
+        for write in own.writes:
+            resumes = write.streams.node.op == "placeholder" and bool(write.streams.index[-1, 0])
+            before = self._last_spelled if resumes else sites.get(write.streams.node)
+            self._opened += before is None
+            read, dtype = reads.get(write.streams.node), tuning.stream_dtype or write.dtype
+            sites[write.add] = self._last_spelled = records.Site(
+                *self._around(matched.call(write.add)),
+                *_source(write.add, matched.call(write.add)),
+                graph=graph,
+                chain=before.chain if before else self._opened - 1,
+                position=before.position + 1 if before else 0,
+                resumes=resumes and before is not None,
+                branch=None,
+                trunk=(),
+                width=write.width,
+                streams=write.n,
+                mixing="identity" if write.res is None else "sinkhorn",
+                single_pass=False,
+                dtype=str(dtype).removeprefix("torch."),
+                kernels=_kernel_path(tuning.kernels, nodes.device(write.add), dtype),
+                mixer=self._around(matched.call(read.pre.logits.product))[0] if read else "",
+                opening_mixer=None,
+                block=block_of.get(write.add),
+                spelled=True,
+            )
+        self.decisions.sites += sites.values()
+        return sites
+
+    def _around(self, call: Call) -> tuple[str, str]:
+        """The innermost module's path and type, passing over helpers that are no submodule."""
         named = [
             (self.path(item.module, call), type(item.module).__name__) for item in call.path if item.module is not None
         ]
-        path, kind = next((item for item in reversed(named) if item[0]), named[0] if named else ("", "function"))
-        self.decisions.skipped.append(Skipped(path, kind, *_source(add, call), graph, reason))
+        return next((item for item in reversed(named) if item[0]), named[0] if named else ("", "function"))
+
+    def add_skipped(self, add: fx.Node, call: Call, graph: int | None, reason: str) -> None:
+        self.decisions.skipped.append(Skipped(*self._around(call), *_source(add, call), graph, reason))
 
 
 def _source(add: fx.Node, call: Call) -> tuple[str, int, str]:
@@ -138,7 +178,7 @@ def _kernel_path(requested: str, device: torch.device, dtype: torch.dtype) -> st
     return ", ".join(f"{kernels.choose(requested, torch.device(kind), dtype)} on {kind}" for kind in ("cuda", "cpu"))
 
 
-def _blocks(run: Run, sites: Mapping[Candidate, records.Site]) -> Iterator[records.Block]:
+def _blocks(run: Run, sites: Mapping[fx.Node, records.Site]) -> Iterator[records.Block]:
     """Predict for the sizes of this call, which a graph with symbolic shapes was not compiled for."""
     examples = enumerate(map(nodes.example, run.matched.found.graph.find_nodes(op="placeholder")))
     symbols = {position: size for position, size in examples if isinstance(size, torch.SymInt)}
@@ -149,9 +189,10 @@ def _blocks(run: Run, sites: Mapping[Candidate, records.Site]) -> Iterator[recor
         return int(value) if value.is_number else None
 
     for block in run.blocks:
-        members, first = [sites[member] for member in block.candidates], block.candidates[0]
-        values = math.prod(map(tensors.expression, nodes.example(first.add).shape))
-        rebuilt = (len(members) - 1) * members[0].streams * values * getattr(torch, members[0].dtype).itemsize
+        members, first = [sites[member] for member in block.adds], block.adds[0]
+        values = math.prod(map(tensors.expression, nodes.example(first).shape))
+        values *= 1 if members[0].spelled else members[0].streams
+        rebuilt = (len(members) - 1) * values * getattr(torch, members[0].dtype).itemsize
         positions = tuple(site.position for site in members)
         saved, without = evaluate(block.formula), evaluate(block.formula + rebuilt)
         yield records.Block(members[0].chain, positions, saved, without, str(block.formula))
@@ -165,6 +206,7 @@ def _lines(decisions: Decisions) -> Iterator[str]:
     for number, chain in enumerate(decisions.chains):
         first = chain[0]
         start = f"opens with {first.opening_mixer}" if first.opening_mixer else "continues from an earlier graph"
+        start = "is the model's own" if first.spelled else start
         yield (
             f"chain {number} {start}: {first.streams} {first.dtype} streams of width {first.width}, "
             f"{first.kind}, {first.kernels} kernels"
@@ -200,7 +242,7 @@ def log(run: Run, after: fx.GraphModule) -> None:
     dynamo.log_artifact("mhc_decisions", text)
     if _is_asked_for(logging.INFO):
         logger.info("%s", text())
-    if run.matched.sites:
+    if run.matched.sites or run.spelled:
         dynamo.log_artifact("mhc_rewritten_graph", code)
         if _is_asked_for(logging.DEBUG):
             logger.debug("The rewritten graph:\n%s", code())

@@ -11,7 +11,7 @@ from mhc_compile.compat import modules
 from mhc_compile.discovery import state
 from mhc_compile.discovery.growth import Change
 from mhc_compile.errors import MHCError
-from mhc_compile.model import attach
+from mhc_compile.model import attach, scope
 from mhc_compile.model.plan import PLAN_KEY, Plan, plan_of
 from mhc_compile.options import Options, Tuning
 from mhc_compile.runtime.stack import Arguments
@@ -40,7 +40,7 @@ def prepare(model: Model, args: Any = (), kwargs: Mapping[str, Any] | None = Non
     arguments = Arguments("__call__", *state.arguments(inner, args, kwargs))
     with Change() as change:
         found = wrappers.grower.rehearse(inner, arguments, parsed, change, preparing=True)
-        if not found.sites:
+        if not found.sites and not (parts and inner in scope.spelled_out):
             causes = sorted({f"An add stays plain because {reason}. " for _, reason in found.declined})
             raise MHCError(
                 f"The model has no residual add h + f(h) to rewrite. {''.join(causes)}"

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field, replace
 
 from torch import fx
 
-from mhc_compile.passes import channels, nodes, sums, trunk
+from mhc_compile.passes import channels, nodes, spelled, sums, trunk
 from mhc_compile.passes.facts import Facts
+from mhc_compile.passes.spelled import Spelled
 from mhc_compile.passes.sums import Split
 from mhc_compile.passes.trunk import KEEPS_VALUES, ON_THE_SKIP, Step, Trunk
 
@@ -37,6 +38,7 @@ class Candidate:
     start: "Candidate | None" = None  # the first site of the unbroken run that this one continues
     depth: int = 1  # the length of that run, up to here
     displaced: list["Candidate"] = field(default_factory=list)  # earlier adds that looked like sites until this one
+    beside_spelled: bool = False  # its graph holds mHC that the model spells out
 
     @property
     def add(self) -> fx.Node:
@@ -55,6 +57,7 @@ class Detection:
     trunk: Trunk
     candidates: list[Candidate]
     skipped: dict[fx.Node, str]
+    spelled: Spelled
 
     def is_unbroken(self, origin: fx.Node, steps: Sequence[Step], end: fx.Node | None) -> bool:
         """Whether no in-place edit, other than the steps, changes the trunk on its way to ``end``."""
@@ -78,7 +81,10 @@ def detect(graph: fx.Graph, planned: bool = False) -> Detection:
     for node in graph.nodes:
         if node not in facts.static and sums.terms(node) and nodes.shape(node):
             detector.judge(node)
-    return Detection(graph, facts, detector.trunk, detector.finish(), detector.skipped)
+    candidates, own = detector.finish(), Spelled() if planned else spelled.find(graph, facts)
+    for candidate in candidates:
+        candidate.beside_spelled = own.is_present
+    return Detection(graph, facts, detector.trunk, candidates, detector.skipped, own)
 
 
 class _Detector:

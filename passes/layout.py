@@ -60,6 +60,7 @@ class Layout(NamedTuple):
     mixers: tuple[tuple[Spec, ...], ...] = ()
     arrivals: tuple[Arrival, ...] = ()
     departures: tuple[Departure, ...] = ()
+    spelled: Tuning | None = None  # in place of all those: how to run the mHC that the model spells out
 
     def split_inputs(self, inputs: Sequence[Item]) -> tuple[Sequence[Item], Sequence[Item], list[tuple[Item, Item]]]:
         """The original inputs, the mixers' tensors, and each arrival's pair."""

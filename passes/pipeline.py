@@ -7,6 +7,7 @@ from torch import fx
 from mhc_compile.passes.detect import Detection
 from mhc_compile.passes.fuse import fuse
 from mhc_compile.passes.layout import Layout
+from mhc_compile.passes.lower import lower
 from mhc_compile.passes.recompute import Block, schedule_recompute
 from mhc_compile.passes.rewrite import rewrite
 
@@ -19,7 +20,7 @@ def run(
     observe: Callable[[str, fx.Graph], None] = lambda stage, graph: None,
 ) -> tuple[fx.Graph, list[Block]]:
     """The finished flat graph and its recompute plan. ``observe`` sees the graph after each pass."""
-    graph = rewrite(found, layout, names)
+    graph = rewrite(found, layout, names) if layout.spelled is None else lower(found, layout.spelled)
     observe("rewrite", graph)
     fuse(graph)
     observe("fuse", graph)

@@ -3,24 +3,39 @@
 import itertools
 import math
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import sympy
+import torch
 from torch import fx
 
 from mhc_compile import ops
 from mhc_compile.compat import tensors
+from mhc_compile.definition import Rule
 from mhc_compile.passes import cost, regions
-from mhc_compile.passes.detect import Candidate
 
 REPLAY, _BLEND = 6, 9  # the positions of write_read's replay, and of its factor and shift
+STEP = "mhc_step"  # the key of a read's ``Scheduled`` in its metadata
+
+
+class Scheduled(NamedTuple):
+    """What the plan needs to know of a site."""
+
+    add: fx.Node
+    rule: Rule
+    recompute: int | str
+    dtype: torch.dtype  # of the streams
+    width: int
+    tokens: Sequence[Any]  # their sizes
 
 
 @dataclass(frozen=True)
 class Block:
     """Sites whose backward starts from one copy of the streams."""
 
-    candidates: tuple[Candidate, ...]
+    adds: tuple[fx.Node, ...]
     saved_bytes: int | None  # predicted for the call being compiled, beyond the plain model
     formula: sympy.Expr  # the same in the graph's symbolic sizes
 
@@ -46,25 +61,22 @@ def schedule_recompute(graph: fx.Graph) -> list[Block]:
 
 
 def _schedule(run: list[fx.Node]) -> list[Block]:
-    connection, example = run[0].meta["mhc_site"]
-    sizes = list(example.shape)
-    width, itemsize = int(sizes.pop(connection.axis)), (connection.tuning.stream_dtype or example.dtype).itemsize
+    _, rule, recompute, dtype, width, sizes = run[0].meta[STEP]
+    itemsize = dtype.itemsize
     hints = [tensors.hint(size) for size in sizes]
     opens = _producer(run[0].args[0]).target == "expand"  # type: ignore[arg-type]
     blocks, start = [], 0
-    for length in cost.block_lengths(
-        cost.Run(len(run), connection.rule, width, itemsize, opens), connection.tuning.recompute
-    ):
+    for length in cost.block_lengths(cost.Run(len(run), rule, width, itemsize, opens), recompute):
         members = run[start : start + length]
         replay = [members[0].args[0]]
         for previous, node in itertools.pairwise(members):
             replay += [*previous.args[1:3], *previous.args[_BLEND:]]
             node.update_arg(REPLAY, list(replay))
-        per_token = cost.Run(length, connection.rule, width, itemsize, opens and not start).saved_bytes
+        per_token = cost.Run(length, rule, width, itemsize, opens and not start).saved_bytes
         per_token = per_token.xreplace({cost.BLOCKS: 1, cost.TOKENS: 1})
         per_token += width * itemsize * sum(len(node.args) > _BLEND for node in members)  # the shifts
         saved = None if None in hints else int(per_token) * math.prod(hints)  # type: ignore[arg-type]
         formula = sympy.sympify(per_token) * math.prod(map(tensors.expression, sizes))
-        blocks.append(Block(tuple(node.meta["mhc_site"][0].candidate for node in members), saved, formula))
+        blocks.append(Block(tuple(node.meta[STEP].add for node in members), saved, formula))
         start += length
     return blocks

@@ -33,6 +33,17 @@ def of(node: fx.Node) -> tuple[Region, ...]:
     return node.meta.get("regions", ())
 
 
+def label_since(graph: fx.Graph, last: fx.Node | None, original: fx.Node) -> list[fx.Node]:
+    """Place the nodes added since ``last`` in the module, source line and checkpoint of the original."""
+    added = list(itertools.takewhile(lambda node: node is not last, reversed(graph.nodes)))
+    for node in added:
+        node.meta.update(
+            (key, original.meta[key]) for key in ("nn_module_stack", "stack_trace") if key in original.meta
+        )
+        node.meta["regions"] = of(original)
+    return added
+
+
 def flatten(module: fx.GraphModule, sources: Sequence[str]) -> fx.Graph:
     """A flat copy of the graph. Its ``get_attr`` nodes hold their values, and its inputs their sources."""
     graph = fx.Graph()

@@ -14,10 +14,9 @@ from mhc_compile.compat import dynamo
 from mhc_compile.passes import nodes, regions, streams, trunk
 from mhc_compile.passes.detect import Candidate, Detection
 from mhc_compile.passes.layout import Connection, Layout
+from mhc_compile.passes.recompute import STEP, Scheduled
 from mhc_compile.passes.streams import Operand, Streams, Weaver
 from mhc_compile.passes.trunk import KEEPS_VALUES, Kind, Step
-
-_INHERITED = ("nn_module_stack", "stack_trace", "regions")
 
 
 def rewrite(found: Detection, layout: Layout, names: Sequence[str]) -> fx.Graph:
@@ -63,7 +62,7 @@ class _Rewriter(Weaver):
             if node.op not in ("placeholder", "output") and node not in self.absorbed:
                 last = next(iter(reversed(self.graph.nodes)), None)
                 self._visit(node)
-                self._label(last, node)
+                regions.label_since(self.graph, last, node)
         results = regions.outputs(self.found.graph)
         leaving = [self.streams[results[departure.output]].blended() for departure in self.layout.departures]
         extra = [value.contiguous().node for item in leaving for value in (item.values, item.gates)]
@@ -102,14 +101,6 @@ class _Rewriter(Weaver):
     def _input(self, name: str) -> Operand:
         return fx.Proxy(self.graph.placeholder(name), self.tracer)
 
-    def _label(self, last: fx.Node | None, original: fx.Node) -> None:
-        """Place the nodes added since ``last`` in the module, source line and checkpoint of the original."""
-        for node in reversed(self.graph.nodes):
-            if node is last:
-                break
-            node.meta.update((key, original.meta[key]) for key in _INHERITED if key in original.meta)
-            node.meta["regions"] = regions.of(original)
-
     def _copy(self, node: fx.Node, overrides: dict[fx.Node, fx.Node]) -> fx.Node:
         def find(item: fx.Node) -> fx.Node:
             return overrides.get(item) or self.copies[item]
@@ -137,7 +128,8 @@ class _Rewriter(Weaver):
 
     def _read(self, values: Operand, mixer: int, connection: Connection) -> tuple[Operand, Operand]:
         example = nodes.example(connection.candidate.add)
-        int(example.shape[connection.axis])  # a mixer has one width, so the graph must too
+        tokens = list(example.shape)
+        width = int(tokens.pop(connection.axis))  # a mixer has one width, so the graph must too
         rule, path = (
             connection.rule,
             kernels.choose(connection.tuning.kernels, example.device, stream_dtype(connection)),
@@ -146,6 +138,8 @@ class _Rewriter(Weaver):
         name = self.names[mixer]
         call = self.tracer.create_proxy("call_function", ops.read, arguments, {}, name)
         call.node.meta["mhc_site"] = (connection, example)
+        scheduled = connection.candidate.add, rule, connection.tuning.recompute, stream_dtype(connection), width, tokens
+        call.node.meta[STEP] = Scheduled(*scheduled)
         read, gates = (
             self.tracer.create_proxy("call_function", operator.getitem, (call, index), {}, f"{name}_{part}")
             for index, part in enumerate(("read", "gates"))

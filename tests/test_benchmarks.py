@@ -81,7 +81,7 @@ def test_refused_names(command, name):
 def test_groups_hold_the_rows_for_the_device():
     assert not any(name.startswith("gpu") for name in rows.select([], Setting(CPU)))
     on_gpu = rows.select(["compile", "targets"], Setting(torch.device("cuda")))
-    assert on_gpu == ["compile", *gpu.GPU_ROWS, "memory", "memory-blocks"]
+    assert on_gpu == ["compile", *gpu.GPU_ROWS, "spelled", "layer", "memory", "memory-blocks"]
 
 
 def test_verdicts():

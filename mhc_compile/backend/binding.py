@@ -14,7 +14,7 @@ from mhc_compile.distributed import fsdp, ranks
 from mhc_compile.eager import early, following, sites, taps
 from mhc_compile.errors import MHCError
 from mhc_compile.model.plan import WRAPPED, plan_of
-from mhc_compile.options import Options
+from mhc_compile.options import Options, Tuning
 from mhc_compile.passes import nodes, regions
 from mhc_compile.passes.detect import Candidate
 from mhc_compile.passes.layout import Arrival, Connection, Departure, Layout, Spec
@@ -116,6 +116,8 @@ class Binding(GraphMatch):
         self.layout = Layout(
             connections, tuple(tuple(map(spec, item)) for item in self.mixers.values()), arrivals, departures
         )
+        if self.found.spelled.reads and self.layout == Layout() and self.context.options is not None:
+            self.layout = Layout(spelled=self.context.options.tuning_for(Tuning()))
         return self
 
     def calls(self) -> list[Call]:
@@ -184,7 +186,7 @@ class Binding(GraphMatch):
         assert layout is not None
         self.match.commit()
         context.tape.sites += len(found)
-        if found:
+        if found or layout.spelled:
             context.call.outside.notes["found"] = True
         extra = [tensor for mixer in ranks.whole_mixers(self.found, found, self.mixers).values() for tensor in mixer]
         for arrival in layout.arrivals:

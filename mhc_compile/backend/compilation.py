@@ -68,6 +68,10 @@ class Compilation:
             for connection in bound.layout.connections if bound.layout else ():
                 device = nodes.device(connection.candidate.add)
                 kernels.require(connection.tuning.kernels, connection.rule, device, stream_dtype(connection))
+            if bound.layout and (tuning := bound.layout.spelled):
+                for read in self.captured.found.spelled.reads:
+                    dtype = tuning.stream_dtype or read.streams.dtype
+                    kernels.require(tuning.kernels, read.rule, nodes.device(read.node), dtype)
         except MHCError as error:
             bound, context.call.outside.notes["found"] = error.with_traceback(None), True
         if self._grown:
@@ -84,7 +88,7 @@ class Compilation:
         _pending.call = self, bound
 
     def describe(self, bound: Binding, args: Sequence[Any] = ()) -> decisions.Run:
-        return decisions.Run(bound, self.blocks, self.captured.graph_break, args)
+        return decisions.Run(bound, self.blocks, self.captured.graph_break, args, bound.layout and bound.layout.spelled)
 
     def _expose(self, context: Context, called: Sequence[nn.Module], touched: Sequence[nn.Module]) -> bool:
         """Change the model so that a second trace shows its adds, and whose they are. False if it already does."""
@@ -153,7 +157,8 @@ class Compilation:
 
     def _rewrite(self, layout: Layout) -> fx.GraphModule:
         graph, self.blocks = pipeline.run(self.captured.found, layout, self._names, self.with_backward)
-        shards.run_on_shards(graph, self.captured.found, layout)
+        if layout.spelled is None:
+            shards.run_on_shards(graph, self.captured.found, layout)
         return regions.assemble(graph)
 
     def _build(self, layout: Layout, examples: Sequence[Any], compiler: Compiler | None) -> Callable[..., Any]:

@@ -55,6 +55,11 @@ def is_concrete(tensor: Tensor) -> bool:
     return plain and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
+def is_ordinary(example: Tensor) -> bool:
+    """Whether a graph's example stands for a tensor that is neither spread over ranks nor under a transform."""
+    return placement(example) is None and not torch._C._functorch.is_functorch_wrapped_tensor(example)
+
+
 def has_memory(tensor: Tensor) -> bool:
     return is_concrete(tensor) and torch._C._has_storage(tensor)
 

@@ -10,7 +10,7 @@ from mhc_compile.discovery import dry_run, methods, search, state
 from mhc_compile.discovery.dry_run import RecordedMatch, Recording
 from mhc_compile.discovery.search import Search
 from mhc_compile.errors import MHCError
-from mhc_compile.model import attach, optimizers
+from mhc_compile.model import attach, optimizers, scope
 from mhc_compile.model.plan import COVERED, WRAPPED, plan_of
 from mhc_compile.options import Options
 from mhc_compile.runtime.calls import Call
@@ -96,6 +96,8 @@ class Grower(NamedTuple):
                 if not training:
                     raise
                 break  # these inputs do not suit training
+            if recording.found.spelled.is_present and isinstance(model, nn.Module):
+                scope.spelled_out.add(model)  # a graph between two breaks may show too little of that
             searches.append(search.draft(lambda match: RecordedMatch(recording, match), lambda _: True, preparing))  # noqa: B023
             if not self.attach(searches[-1], recording.modules, change) and searches[-1].sites:
                 cover(recording.modules)

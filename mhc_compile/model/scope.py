@@ -1,6 +1,7 @@
 """Modules within a model: their paths, their plans, and whether the options include them."""
 
 import fnmatch
+import weakref
 from collections.abc import Callable, Iterable
 
 from torch import nn
@@ -12,6 +13,9 @@ from mhc_compile.options import Architecture
 
 def path(root: nn.Module, module: nn.Module | None) -> str | None:
     return next((modules.plain_path(name) for name, item in root.named_modules() if item is module), None)
+
+
+spelled_out: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # models that were seen to have mHC in their own code
 
 
 def members(

@@ -29,6 +29,7 @@ WAITING = "a later add completes it"
 DISABLED = "mHC is disabled"
 NOT_COMPILED = 'it does not run under backend="mhc"'
 NO_WIDTH = "its width is zero or depends on the data"
+SPELLED = "the model spells out mHC itself, so it gets no mixers"
 ENDS_CHAINS = (EXCLUDED, NOT_COMPILED, NO_WIDTH)
 _RESTORE = (
     "Run the model as it was when its mixers were attached, call mhc_compile.prepare with these inputs, or start over "
@@ -171,6 +172,8 @@ class Match:
         architecture, _ = self.architecture(seen, owner, holder)
         if architecture.streams == 1:
             return ONE_STREAM
+        if seen.candidate.beside_spelled or (holder.module is not None and holder.module in scope.spelled_out):
+            return SPELLED
         width = nodes.shape(seen.candidate.add)[seen.candidate.axis]
         if not isinstance(width, int) or not width:
             return NO_WIDTH

@@ -2,7 +2,6 @@
 
 import functools
 import operator
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,7 +10,7 @@ from torch import fx
 from mhc_compile import ops
 from mhc_compile.definition import MIXINGS, Rule
 from mhc_compile.passes.fuse import fuse
-from mhc_compile.passes.recompute import schedule_recompute
+from mhc_compile.passes.recompute import STEP, Scheduled, schedule_recompute
 from tests.kernels.contract import (
     FRONTS,
     assert_near,
@@ -113,7 +112,6 @@ def rewritten(pattern, example):
     """A chain as the rewriter leaves it, with lone writes. It takes the arguments of `run_definition`."""
     graph = fx.Graph()
     trunk, branches, mixers, blends = map(graph.placeholder, ("trunk", "branches", "mixers", "blends"))
-    tuning = SimpleNamespace(stream_dtype=None, recompute=8)
 
     def item(node, *path):
         return functools.reduce(lambda node, index: graph.call_function(operator.getitem, (node, index)), path, node)
@@ -121,7 +119,7 @@ def rewritten(pattern, example):
     def read(streams, site):
         mixer = [item(mixers, site, part) for part in range(3)]
         node = graph.call_function(torch.ops.mhc.read.default, (streams, *mixer, *OPTIONS))
-        node.meta["mhc_site"] = SimpleNamespace(axis=-1, tuning=tuning, rule=Rule(), candidate=site), example
+        node.meta[STEP] = Scheduled(site, Rule(), 8, example.dtype, example.shape[-1], example.shape[:-1])
         return item(node, 0), item(node, 1)
 
     streams = graph.call_method("expand", (graph.call_method("unsqueeze", (trunk, -2)), -1, 4, -1))
@@ -152,7 +150,7 @@ def test_lone_writes_fuse_into_one_block(backend):
     fuse(plain)
     assert not graph.find_nodes(op="call_function", target=torch.ops.mhc.write.default)
     (block,), (plain_block,) = schedule_recompute(graph), schedule_recompute(plain)
-    assert block.candidates == (1, 2, 3)
+    assert block.adds == (1, 2, 3)
     assert block.saved_bytes == plain_block.saved_bytes + 2 * chain[0].nbytes
     assert_near(results(runnable(), *chain), expected, 1e-4)
     assert_near(runnable()(*chain), expected[:4], 1e-4)

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import random
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -86,11 +85,9 @@ def describe(device: torch.device) -> str:
 
 
 def _steps(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options) -> dict[str, Step]:
-    with torch.inference_mode(False), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*an earlier copy of its weights")  # which is the user's own model
+    with torch.inference_mode(False), copied_on_purpose():
         plain = copies.plain_copy(model)
-        with copied_on_purpose():
-            mixed = prepare(copies.twin(plain), args, kwargs, **copies.mhc_options(model, options))
+        mixed = prepare(copies.twin(plain), args, kwargs, **copies.mhc_options(model, options))
     probe = Step(plain, plain, args, kwargs, trains=torch.is_grad_enabled())
     trains = bool(probe.forward(probe.inputs()))
     step = functools.partial(Step, args=args, kwargs=kwargs, trains=trains)

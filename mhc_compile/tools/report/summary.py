@@ -31,7 +31,8 @@ def facts(report: Findings) -> dict[str, str]:
         share = f" ({report.added_parameters / report.model_parameters:.2%})" if report.model_parameters else ""
         rows["Streams"] = _distinct(f"{site.streams} in {site.dtype}, {site.kind}" for site in sites)
         rows["Kernels"] = _distinct(site.kernels for site in sites)
-        rows["Added parameters"] = f"{report.added_parameters:,}{share}, in {counted(report.mixers, 'mixer')}"
+        added = f"{report.added_parameters:,}{share}, in {counted(report.mixers, 'mixer')}"
+        rows["Added parameters"] = added if report.mixers else "none"
     if report.blocks:
         rows["Added memory"] = (
             f"{readable_bytes(report.saved_bytes)} for the backward, "

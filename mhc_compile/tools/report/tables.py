@@ -50,7 +50,8 @@ def _sites(chain: list[Site], quoted: set[str]) -> Iterator[Sequence[object]]:
             yield "open", site.label, "", f"{site.opening_mixer}_*", ""
         source = site.location if site.source in quoted else _source(site)
         quoted.add(site.source)
-        yield site.position, site.label, source, f"{site.mixer}_*", "" if site.block is None else site.block
+        mixer = site.mixer if site.spelled else f"{site.mixer}_*"
+        yield site.position, site.label, source, mixer, "" if site.block is None else site.block
 
 
 def _source(add: Add) -> Text:
