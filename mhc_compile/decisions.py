@@ -129,8 +129,7 @@ class Ledger:
             self._opened += before is None
             read, dtype = reads.get(write.streams.node), tuning.stream_dtype or write.dtype
             sites[write.add] = self._last_spelled = records.Site(
-                *self._around(matched.call(write.add)),
-                *_source(write.add, matched.call(write.add)),
+                *self._place(write.add, matched.call(write.add)),
                 graph=graph,
                 chain=before.chain if before else self._opened - 1,
                 position=before.position + 1 if before else 0,
@@ -143,7 +142,7 @@ class Ledger:
                 single_pass=False,
                 dtype=str(dtype).removeprefix("torch."),
                 kernels=_kernel_path(tuning.kernels, nodes.device(write.add), dtype),
-                mixer=self._around(matched.call(read.pre.logits.product))[0] if read else "",
+                mixer=self._place(read.node, matched.call(read.pre.logits.product))[0] if read else "",
                 opening_mixer=None,
                 block=block_of.get(write.add),
                 spelled=True,
@@ -151,15 +150,16 @@ class Ledger:
         self.decisions.sites += sites.values()
         return sites
 
-    def _around(self, call: Call) -> tuple[str, str]:
-        """The innermost module's path and type, passing over helpers that are no submodule."""
+    def _place(self, add: fx.Node, call: Call) -> tuple[str, str, str, int, str]:
+        """The innermost module's path and type, passing over helpers that are no submodule, and the source line."""
         named = [
             (self.path(item.module, call), type(item.module).__name__) for item in call.path if item.module is not None
         ]
-        return next((item for item in reversed(named) if item[0]), named[0] if named else ("", "function"))
+        path, kind = next((item for item in reversed(named) if item[0]), named[0] if named else ("", "function"))
+        return path, kind, *_source(add, call)
 
     def add_skipped(self, add: fx.Node, call: Call, graph: int | None, reason: str) -> None:
-        self.decisions.skipped.append(Skipped(*self._around(call), *_source(add, call), graph, reason))
+        self.decisions.skipped.append(Skipped(*self._place(add, call), graph, reason))
 
 
 def _source(add: fx.Node, call: Call) -> tuple[str, int, str]:

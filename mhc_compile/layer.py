@@ -65,7 +65,8 @@ class HyperConnection(nn.Module):
             # Without ".default": the passes look for that overload, and so leave these calls as they are.
             settings = self._rule_text, path
             if not write:
-                return streams, *torch.ops.mhc.read(streams, *mixer, *settings)[:2]
+                hidden, following, _ = torch.ops.mhc.read(streams, *mixer, *settings)
+                return streams, hidden, following
             return torch.ops.mhc.write_read(streams, *write, *mixer, [], *settings)[:3]
         plain = not torch.compiler.is_exporting() and not modes.is_transformed()
         path = path if plain and all(map(tensors.is_concrete, (streams, *write, *mixer))) else "definition"

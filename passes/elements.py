@@ -35,14 +35,14 @@ class Miss(Exception):
 
 
 class Ref(NamedTuple):
-    """Some elements of a node that is no view. ``index`` holds their numbers, and may be broadcast."""
+    """Some elements of a node that is no view. ``places`` holds their numbers, and may be broadcast."""
 
     node: fx.Node
-    index: np.ndarray
+    places: np.ndarray
     dtype: torch.dtype  # the narrowest that they had on their way
 
     def holds(self, node: fx.Node, index: np.ndarray) -> bool:
-        return self.node is node and same(self.index, index)
+        return self.node is node and same(self.places, index)
 
 
 class Sum(NamedTuple):
@@ -178,10 +178,10 @@ class Elements:
         pairs = zip(shape[:axes], strides, _strides(shape[:axes]), strict=False)
         if any(size != 1 and stride != step * wanted for size, stride, wanted in pairs):
             raise Miss("it mixes or reorders tokens")
-        index = np.zeros((1,) * result.index.ndim, np.int64) + offset
+        index = np.zeros((1,) * result.places.ndim, np.int64) + offset
         for size, stride, own in zip(shape[axes:], strides[axes:], _strides(shape[axes:]), strict=True):
             if own and stride:
-                index = index + result.index // own % size * stride
+                index = index + result.places // own % size * stride
         return Ref(source, index, nodes.example(source).dtype)
 
     def _through_view(self, ref: Ref) -> Ref | None:
@@ -199,7 +199,7 @@ class Elements:
             if not kept or nodes.device(source) != nodes.device(node):
                 return None
             self.size(source)
-            return Ref(source, ref.index, before.dtype)
+            return Ref(source, ref.places, before.dtype)
         if name not in _STRIDED and (name, node.args[1:]) not in (("getattr", ("T",)), ("getattr", ("mT",))):
             return None
         blank = torch.empty(sizes(source), device="meta")
@@ -276,14 +276,14 @@ class Elements:
             along = np.zeros(1, np.int64)
             for label, size in summed.items():
                 along = (along[:, None] + np.arange(size) * strides.get(label, 0)).ravel()
-            wider = ref._replace(index=ref.index[..., None])
+            wider = ref._replace(places=ref.places[..., None])
             found.append(self.resolve(self._follow(wider, operand, [strides.get(label, 0) for label in result], along)))
         self.seen.add(ref.node)
         return Sum(1 / length if op(ref.node) == "mean" else 1, length, found)
 
     def products(self, ref: Ref) -> Sum | None:
         """A sum of products of two tensors. A lone product is a sum of one."""
-        if (both := self.pair(ref._replace(index=ref.index[..., None]), "mul")) is not None:
+        if (both := self.pair(ref._replace(places=ref.places[..., None]), "mul")) is not None:
             return Sum(1, 1, both)
         total = self.sum(ref)
         if total is None or total.factor != 1 or has_bias(ref.node):

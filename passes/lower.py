@@ -96,10 +96,10 @@ class _Lowering:
         return value.node
 
     def _streams(self, ref: Ref, dtype: torch.dtype | None = None) -> tuple[Any, torch.dtype]:
-        (n, width), wanted = ref.index.shape, self.tuning.stream_dtype or dtype
+        (n, width), wanted = ref.places.shape, self.tuning.stream_dtype or dtype
         if ref.node not in self.streams:
             own, value = wanted or ref.dtype, self._value(ref.node)
-            if ref.index[-1, 0]:
+            if ref.places[-1, 0]:
                 self.streams[ref.node] = value.to(own).reshape(-1, n, width), own
             else:
                 self.streams[ref.node] = value.to(own).reshape(-1, 1, width).expand(-1, n, width), own
@@ -108,7 +108,7 @@ class _Lowering:
 
     def _matrix(self, rows: Sequence[Row | None], length: int, fill: float, like: dict[str, Any]) -> Any:
         """These rows as one tensor. Where they are a whole parameter in order, that is used as it is."""
-        parts = []
+        parts: list[Any] = []
         for key, group in itertools.groupby(
             enumerate(rows), lambda at: at[1] and at[1]._replace(row=at[1].row - at[0])
         ):
@@ -172,11 +172,11 @@ class _Lowering:
     def _gates(self, write: Write, dtype: torch.dtype) -> Any:
         """Those of the read that made them, or else a copy of the model's tensors, as after a graph break."""
         read = self.reads.get(write.post)
-        if read is not None and read.results[1:] == [write.post, *filter(None, [write.res])] and read.post:
+        if read is not None and read.post and read.results[1:] == [write.post, *filter(None, [write.res])]:
             _, gates, rule = self.results[read]
-            if read.matrix is None or rule.transposed == (read.matrix[1].swapped != write.res_transposed):
-                if bool(rule.entries) == (write.res is not None):
-                    return gates
+            oriented = read.matrix is None or rule.transposed == (read.matrix[1].swapped != write.res_transposed)
+            if oriented and bool(rule.entries) == (write.res is not None):
+                return gates
         n, parts = write.n, [self._value(write.post).reshape(-1, write.n)]
         if write.res is not None:
             res = self._value(write.res).reshape(-1, n, n)

@@ -106,11 +106,11 @@ def find(graph: fx.Graph, facts: Facts) -> Spelled:
 
 
 def _streams(ref: Ref, elements: Elements, n: int, width: int) -> Ref | None:
-    """The ref with an index ``[n, C]``, if it is all of a token's streams, or n copies of one row."""
+    """The ref with places ``[n, C]``, if it is all of a token's streams, or n copies of one row."""
     if elements.is_static(ref) or (size := elements.size(ref.node)) not in (width, n * width):
         return None
     whole = np.arange(size).reshape(-1, width)
-    return ref._replace(index=np.broadcast_to(whole, (n, width))) if same(ref.index, whole) else None
+    return ref._replace(places=np.broadcast_to(whole, (n, width))) if same(ref.places, whole) else None
 
 
 def _find_read(node: fx.Node, facts: Facts, found: Spelled, misses: dict[fx.Node, str]) -> None:
@@ -121,11 +121,11 @@ def _find_read(node: fx.Node, facts: Facts, found: Spelled, misses: dict[fx.Node
     elements = Elements(facts, count(nodes.example(node).shape[:-1]))
     total = elements.products(elements.whole(node, width))
     for pre, values in (total.operands, total.operands[::-1]) if total else ():
-        streams = _streams(values._replace(index=values.index.T), elements, n, width)
-        if streams is None or not same(pre.index, pre.index[:1]) or pre.index.shape[-1] != n:
+        streams = _streams(values._replace(places=values.places.T), elements, n, width)
+        if streams is None or not same(pre.places, pre.places[:1]) or pre.places.shape[-1] != n:
             continue
         try:
-            read = _read(node, streams, pre._replace(index=pre.index[0]), elements)
+            read = _read(node, streams, pre._replace(places=pre.places[0]), elements)
         except Miss as miss:
             misses.setdefault(streams.node, str(miss))
         else:
@@ -135,7 +135,7 @@ def _find_read(node: fx.Node, facts: Facts, found: Spelled, misses: dict[fx.Node
 
 
 def _read(node: fx.Node, streams: Ref, pre: Ref, elements: Elements) -> Read:
-    n, width = streams.index.shape
+    n, width = streams.places.shape
     gates, reasons = Gates(elements, streams, n, width), list[str]()
     read = Read(node, streams, n, width, gates.gate(pre, "pre"))
     if read.pre.gain != 1:
@@ -237,15 +237,15 @@ def _write(add: fx.Node, elements: Elements) -> Write:
         return [pair, pair[::-1]] if pair else []
 
     def is_own(ref: Ref, index: np.ndarray) -> bool:
-        return not elements.is_static(ref) and elements.size(ref.node) == index.size and same(ref.index, index)
+        return not elements.is_static(ref) and elements.size(ref.node) == index.size and same(ref.places, index)
 
     def mixed(ref: Ref) -> tuple[Ref | None, fx.Node | None, bool]:
         before = set(elements.seen)
         with contextlib.suppress(Miss):
             total, square = elements.products(ref), np.arange(n * n).reshape(n, n)
             for res, values in either_way(total.operands if total and total.length == n else []):
-                rows = values._replace(index=values.index[0].T)
-                streams = _streams(rows, elements, n, width) if same(values.index, values.index[:1]) else None
+                rows = values._replace(places=values.places[0].T)
+                streams = _streams(rows, elements, n, width) if same(values.places, values.places[:1]) else None
                 for transposed in (False, True):
                     if streams is not None and is_own(res, (square.T if transposed else square)[:, None]):
                         return streams, res.node, transposed

@@ -54,7 +54,7 @@ class Matrix(NamedTuple):
 
 
 def _rows(ref: Ref, count: int, length: int) -> list[Row]:
-    index, total = np.broadcast_to(ref.index.reshape(-1, length), (count, length)), math.prod(sizes(ref.node))
+    index, total = np.broadcast_to(ref.places.reshape(-1, length), (count, length)), math.prod(sizes(ref.node))
     starts, along = index[:, :1], np.arange(length)
     if not total % length and not (starts % length).any() and same(index, starts + along):
         return [Row(ref.node, int(start) // length) for start in starts.ravel()]
@@ -64,11 +64,11 @@ def _rows(ref: Ref, count: int, length: int) -> list[Row]:
 
 
 class Gates:
-    """Matches coefficients of these ``streams``, whose index has shape ``[n, C]``."""
+    """Matches coefficients of these ``streams``, whose places have shape ``[n, C]``."""
 
     def __init__(self, elements: Elements, streams: Ref, n: int, width: int) -> None:
         self.elements, self.n, self.root = elements, n, streams.node
-        self.flat = np.broadcast_to(streams.index, (n, width)).ravel()
+        self.flat = np.broadcast_to(streams.places, (n, width)).ravel()
 
     def _factors(self, ref: Ref) -> tuple[float, list[Ref], list[float]]:
         """A product's number, its tensors, and the epsilon of each of the streams' inverse RMS in it."""
@@ -130,8 +130,8 @@ class Gates:
         return [ref for ref in refs if static(ref)], [ref for ref in refs if not static(ref)]
 
     def logits(self, ref: Ref, what: str) -> Logits:
-        elements, count, length = self.elements, ref.index.size, len(self.flat)
-        ref, biases = ref._replace(index=ref.index.ravel()), list[Ref]()
+        elements, count, length = self.elements, ref.places.size, len(self.flat)
+        ref, biases = ref._replace(places=ref.places.ravel()), list[Ref]()
         if (both := elements.pair(ref, "add")) is not None:
             biases, rest = self._split(both)
             if len(rest) != 1:
@@ -150,21 +150,21 @@ class Gates:
         assert total is not None
         factor, rest, inner = self._product(total.operands, factor * total.factor)
         static, rest = self._split(rest)
-        gains = [item for item in static if same(item.index, item.index[:1])]
-        weights = [item for item in static if not same(item.index, item.index[:1])]
+        gains = [item for item in static if same(item.places, item.places[:1])]
+        weights = [item for item in static if not same(item.places, item.places[:1])]
         fits = len(rest) == len(weights) == 1 and total.length == length and rest[0].holds(self.root, self.flat)
         if not fits or len(gains) > 1 or len(outer + inner) != 1:
             raise Miss(f"{what} {_NO_LOGITS}")
-        if len(scales) > 1 or any(np.ptp(item.index) for item in scales):
+        if len(scales) > 1 or any(np.ptp(item.places) for item in scales):
             raise Miss(f"{what} has more than one scale")
-        if any(item.index.shape[-1] != length for item in static):
+        if any(item.places.shape[-1] != length for item in static):
             raise Miss("a parameter is not used row by row")
         return Logits(
             _rows(weights[0], count, length),
             _rows(biases[0], count, 1) if biases else None,
-            Row(scales[0].node, int(scales[0].index.flat[0])) if scales else None,
+            Row(scales[0].node, int(scales[0].places.flat[0])) if scales else None,
             factor,
-            _rows(gains[0]._replace(index=gains[0].index[:1]), 1, length)[0] if gains else None,
+            _rows(gains[0]._replace(places=gains[0].places[:1]), 1, length)[0] if gains else None,
             (outer + inner)[0],
             product,
         )
@@ -174,7 +174,7 @@ class Gates:
         if op(inner.node) != "sigmoid":
             raise Miss(f"{what} comes from {op(inner.node) or 'elsewhere'}, not from a sigmoid")
         source = self.elements.operand(inner, inner.node.all_input_nodes[0])
-        return Gate(self.logits(source._replace(index=np.broadcast_to(source.index, self.n)), what), gain, eps)
+        return Gate(self.logits(source._replace(places=np.broadcast_to(source.places, self.n)), what), gain, eps)
 
     def _normalised(self, ref: Ref) -> tuple[Ref, int, float] | None:
         """For a matrix that was divided by the sums of its lines: that matrix, the lines' axis, and the epsilon."""
@@ -193,7 +193,7 @@ class Gates:
         if dim is not None and shape[int(dim)] == self.n and self.elements.size(ref.node) == self.n**2:
             stride = math.prod(shape[int(dim) % len(shape) + 1 :])
             for axis in (0, 1):
-                if stride < self.n**2 and same(np.diff(ref.index, axis=axis), np.array(stride)):
+                if stride < self.n**2 and same(np.diff(ref.places, axis=axis), np.array(stride)):
                     return axis
         raise Miss("its softmax is not over the matrix's rows or columns")
 
@@ -211,6 +211,6 @@ class Gates:
         if axes != [axes[0], 1 - axes[0]] * (len(axes) // 2) or len(epsilons) > 1:
             raise Miss("its Sinkhorn steps are not whole rounds of rows and columns with one epsilon")
         source = self.elements.operand(ref, ref.node.all_input_nodes[0])
-        index = np.broadcast_to(source.index, (self.n, self.n))
-        logits = self.logits(source._replace(index=index if axes[0] else index.T), "the matrix's input")
+        index = np.broadcast_to(source.places, (self.n, self.n))
+        logits = self.logits(source._replace(places=index if axes[0] else index.T), "the matrix's input")
         return Matrix(logits, not axes[0], mixing, len(axes) // 2, start_eps, epsilons.pop())

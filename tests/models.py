@@ -56,9 +56,9 @@ class Net(nn.Module):
         return self.head(x)
 
 
-def by_hand(net, x, skip=""):
+def by_hand(net, x, skip="", single_pass=False):
     blocks = [getattr(block, "_orig_mod", block) for block in net.blocks]
-    chain = Chain(net.embed(x), blocks[0])
+    chain = Chain(net.embed(x), blocks[0], single_pass=single_pass)
     for index, block in enumerate(blocks):
         if str(index) not in skip:
             chain.site(block.attn(chain.hidden), block, "mhc0")

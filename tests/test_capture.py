@@ -12,6 +12,8 @@ from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
 import mhc_compile
+from mhc_compile.compat import inductor
+from mhc_compile.runtime import carry
 from tests.by_hand import Chain, assert_same, chains, outcome, randomise, stored_plan
 from tests.models import WIDTH, Block, Branch, Net, assert_by_hand, break_graph, by_hand, compiled, inputs, mixed
 
@@ -436,3 +438,26 @@ def test_one_of_torchs_own_layers_compiled_in_place():
     layer.compile(backend="mhc")
     layer(torch.randn(2, 5, WIDTH)).square().sum().backward()
     assert chains(layer) == (2,) and layer.mhc0_weight.grad.any()
+
+
+def test_streams_die_with_an_output_that_a_cuda_graph_returns_again_and_again(monkeypatch):
+    """While they live, the graph's memory counts as in use, and each step records a new graph."""
+
+    def replaying(module, *rest):
+        static = []
+
+        def run(*args):
+            outputs = module(*args)
+            static.extend(() if static else (item.clone() for item in outputs))
+            return [kept.copy_(item) for kept, item in zip(static, outputs, strict=True)]
+
+        return run
+
+    monkeypatch.setattr(inductor, "compile_graph", replaying)
+    net = mixed(Net(depth=2))
+    with torch.no_grad():
+        expected = by_hand(net, inputs())
+        blocks = [compiled(block) for block in net.blocks]
+        for _ in range(2):
+            assert_same(net.head(blocks[1](blocks[0](net.embed(inputs())))), expected)
+            assert not carry.filed

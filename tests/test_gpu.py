@@ -5,7 +5,7 @@ import torch
 
 from mhc_compile.backend import backend
 from tests.by_hand import assert_same, outcome, randomise
-from tests.models import Net, by_hand, inputs
+from tests.models import Net, by_hand, inputs, mixed
 
 pytestmark = [
     pytest.mark.gpu,
@@ -34,3 +34,18 @@ def test_autocast(stream_dtype):
     )
     run(x)
     assert_same(outcome(randomise(net), lambda: run(x).float()), outcome(net, lambda: by_hand(net, x)), 0.08)
+
+
+def test_block_by_block_inference_stops_recording_cuda_graphs():
+    net, x = mixed(Net(width=64)).cuda().eval(), inputs(4, 33).cuda()
+    for block in net.blocks:
+        block.compile(backend=backend, mode="reduce-overhead")
+    recorded = []
+    with torch.no_grad():
+        expected = by_hand(net, x)
+        for _ in range(8):
+            torch.compiler.cudagraph_mark_step_begin()
+            assert_same(net(x), expected)
+            manager = torch._inductor.cudagraph_trees.get_manager(x.device.index)
+            recorded.append(manager.new_graph_id().id - len(recorded))
+    assert recorded[3] == recorded[-1]

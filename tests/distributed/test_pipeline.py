@@ -1,6 +1,7 @@
 """Pipeline stages hand on the streams, and train the model that one process trains."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -55,15 +56,19 @@ def assert_trains(net, expected, kind, stages, **keywords):
     assert_same_training(*({name: side[name] for name in names} for side in (actual, expected)))
 
 
-def one_forward_one_backward(split, checkpointed):
-    net = prepared()
-    expected, net.reentrant = one_process(net), False if checkpointed else None
+def one_forward_one_backward(split, checkpointed, single_pass):
+    net = prepared(single_pass=single_pass)
+    expected, net.reentrant = (
+        one_process(net, partial(by_hand, single_pass=single_pass)),
+        False if checkpointed else None,
+    )
     assert_trains(net, expected, Schedule1F1B, [Stage(split(net, 2), distributed.get_rank())])
 
 
+@pytest.mark.parametrize("single_pass", [False, True])
 @pytest.mark.parametrize(("split", "checkpointed"), [(cut, False), (prune, True)])
-def test_1f1b(on_two_ranks, split, checkpointed):
-    on_two_ranks(one_forward_one_backward, split, checkpointed)
+def test_1f1b(on_two_ranks, split, checkpointed, single_pass):
+    on_two_ranks(one_forward_one_backward, split, checkpointed, single_pass)
 
 
 def dual_pipe(compiling, split):
