@@ -59,7 +59,15 @@ def same(one: np.ndarray, other: np.ndarray) -> bool:
 
 
 def op(node: fx.Node) -> str:
-    return "" if nodes.mutated(node) else nodes.name(node)
+    """The name of one of torch's own pure ops. Another library's op may have any name."""
+    target = str(getattr(node.target, "__module__", "")), getattr(node.target, "namespace", "aten")
+    is_foreign = target[1] != "aten" or (target[0].startswith("torch._ops.") and target[0] != "torch._ops.aten")
+    return "" if is_foreign or nodes.mutated(node) else nodes.name(node)
+
+
+def is_reflected(node: fx.Node) -> bool:
+    """As ``x.__rtruediv__(y)``, which has the name of ``x / y``."""
+    return str(getattr(node.target, "__name__", node.target)).startswith("__r")
 
 
 def sizes(node: fx.Node) -> tuple[int, ...]:
@@ -76,7 +84,12 @@ def count(shape: Sequence[Any]) -> Any:
 def number(value: Any) -> float | None:
     """The value of a scalar argument. A symbolic one is fixed by a guard."""
     value = nodes.example(value) if isinstance(value, fx.Node) else value
-    return float(value) if isinstance(value, int | float | torch.SymFloat | torch.SymInt) else None
+    is_number = isinstance(value, int | float | torch.SymFloat | torch.SymInt) and tensors.hint(value) is not None
+    return float(value) if is_number else None
+
+
+def _is_binary(node: fx.Node) -> bool:
+    return len(node.args) == 2 and not node.kwargs and not (op(node) == "div" and is_reflected(node))
 
 
 def _strides(shape: Sequence[int]) -> list[int]:
@@ -95,7 +108,7 @@ def _hinted(value: Any) -> Any:
     return fx.map_arg(value, hint)
 
 
-def _call(node: fx.Node, first: torch.Tensor) -> Any:
+def _call(node: fx.Node, first: Any) -> Any:
     rest, keywords = _hinted((node.args[1:], node.kwargs))
     function: Any = getattr(torch.Tensor, node.target) if isinstance(node.target, str) else node.target
     return function(first, *rest, **keywords)
@@ -106,7 +119,7 @@ def _labels(node: fx.Node) -> tuple[list[fx.Node], list[str], str]:
     name, letters = op(node), string.ascii_uppercase
     operands = [item for item in tensors.tree_leaves((node.args, node.kwargs)) if nodes.is_tensor(item)]
     ranks, rank = [len(sizes(item)) for item in operands], len(sizes(node))
-    if name in ("sum", "mean"):
+    if name in ("sum", "mean") and len(ranks) == 1:
         dims = _hinted(nodes.argument(node, "dim", node.kwargs.get("axis"), 1))
         summed = {dim % max(ranks[0], 1) for dim in ([dims] if isinstance(dims, int) else dims or range(ranks[0]))}
         kept = ("_" * (rank == ranks[0]) if dim in summed else letters[dim] for dim in range(ranks[0]))
@@ -114,9 +127,9 @@ def _labels(node: fx.Node) -> tuple[list[fx.Node], list[str], str]:
     if name == "einsum" and isinstance(node.args[0], str) and "->" in node.args[0]:
         terms = node.args[0].replace(" ", "").replace("->", ",").split(",")
         batch = string.digits
-    elif name == "linear" and not node.kwargs.keys() - {"bias"} and ranks[1] == 2:
+    elif name == "linear" and not node.kwargs.keys() - {"bias"} and ranks[1:2] == [2]:
         operands, ranks, terms, batch = operands[:2], ranks[:2], ["...k", "jk", "...j"], letters
-    elif name in ("matmul", "bmm", "mm") and not node.kwargs and min(ranks) >= 2:
+    elif name in ("matmul", "bmm", "mm") and not node.kwargs and len(ranks) == 2 <= min(ranks):
         terms, batch = ["...ik", "...kj", "...ij"], letters
     else:
         raise Miss(f"this form of {name} is not known")
@@ -187,10 +200,9 @@ class Elements:
     def _through_view(self, ref: Ref) -> Ref | None:
         node, name = ref.node, op(ref.node)
         source: Any = node.args[0] if node.args else None
-        if name == "getitem" and op(source) in _SPLITS and source.args:
+        split = None
+        if name == "getitem" and isinstance(source, fx.Node) and op(source) in _SPLITS and source.args:
             split, source = source, source.args[0]
-        else:
-            split = None
         if not nodes.is_float(source):
             return None
         before, after = nodes.example(source), nodes.example(node)
@@ -203,12 +215,8 @@ class Elements:
         if name not in _STRIDED and (name, node.args[1:]) not in (("getattr", ("T",)), ("getattr", ("mT",))):
             return None
         blank = torch.empty(sizes(source), device="meta")
-        view = (
-            _call(node, blank if split is None else _call(split, blank))
-            if split is None
-            else _call(split, blank)[node.args[1]]
-        )
-        if tensors.base(view) is not blank:
+        view = _call(node, blank if split is None else _call(split, blank))
+        if tensors.storage_id(view) != tensors.storage_id(blank):
             return None
         found = self._follow(ref, source, view.stride(), view.storage_offset())
         self.seen.update([split] if split else [])
@@ -237,28 +245,23 @@ class Elements:
     def pair(self, ref: Ref, name: str) -> list[Ref] | None:
         """The two tensors of an elementwise op of this name."""
         node = ref.node
-        reflected = "__r" in str(getattr(node.target, "__name__", node.target)) and name == "div"
-        if op(node) != name or node.kwargs or reflected or not all(map(nodes.is_tensor, node.args)):
+        if op(node) != name or not _is_binary(node) or not all(map(nodes.is_tensor, node.args)):
             return None
         return [self.operand(ref, item) for item in node.args]
 
     def affine(self, ref: Ref, adds: bool = True) -> tuple[float, float, Ref]:
         """The elements as ``gain·inner + offset``, for Python numbers."""
         gain, offset = 1.0, 0.0
-        while (name := op(ref.node)) in ("mul", "div", *["add", "radd"] * adds) and not ref.node.kwargs:
-            first, second = ref.node.args[:2]
+        while (name := op(ref.node)) in ("mul", "div", *["add", "radd"] * adds) and _is_binary(ref.node):
+            first, second = ref.node.args
             if name != "div" and not nodes.is_tensor(first):
                 first, second = second, first
-            reflected = name == "div" and "__r" in str(getattr(ref.node.target, "__name__", ref.node.target))
-            if reflected or not nodes.is_tensor(first) or not (value := number(second)):
-                if number(second) != 0 or "add" not in name:
-                    break
-                value = 0.0
-            gain, offset = (
-                (gain, offset + gain * value)
-                if "add" in name
-                else (gain * value ** (-1 if name == "div" else 1), offset)
-            )
+            if not nodes.is_tensor(first) or (value := number(second)) is None or (name, value) == ("div", 0):
+                break
+            if name in ("mul", "div"):
+                gain *= value if name == "mul" else 1 / value
+            else:
+                offset += gain * value
             ref = self.operand(ref, first)
         return gain, offset, ref
 

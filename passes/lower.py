@@ -47,9 +47,8 @@ class _Lowering:
             if node in self.writes:
                 self.copies[node] = self._like(self._write(self.writes[node]), node, self.writes[node].streams.node)
             elif node in self.reads:
-                self.copies[node] = self._like(
-                    self._result(self.reads[node], node), node, self.reads[node].streams.node
-                )
+                read = self.reads[node]
+                self.copies[node] = self._like(self._result(read, node), node, read.streams.node)
             else:
                 self.copies[node] = self._copy(node)
             added = regions.label_since(self.graph, last, node)
@@ -109,9 +108,8 @@ class _Lowering:
     def _matrix(self, rows: Sequence[Row | None], length: int, fill: float, like: dict[str, Any]) -> Any:
         """These rows as one tensor. Where they are a whole parameter in order, that is used as it is."""
         parts: list[Any] = []
-        for key, group in itertools.groupby(
-            enumerate(rows), lambda at: at[1] and at[1]._replace(row=at[1].row - at[0])
-        ):
+        starts = (row and row._replace(row=row.row - at) for at, row in enumerate(rows))  # equal along a run of rows
+        for key, group in itertools.groupby(zip(starts, rows, strict=True), operator.itemgetter(0)):
             run = [row for _, row in group]
             if key is None or run[0] is None:
                 parts.append(self.tracer.create_proxy("call_function", torch.full, ((len(run), length), fill), like))

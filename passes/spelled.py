@@ -222,7 +222,7 @@ def _obstacle(elements: Elements, *inputs: fx.Node) -> str:
     if len({node in facts.without_gradients for node in elements.seen}) > 1:
         return "part of it runs without gradients"
     if not all(tensors.is_ordinary(nodes.example(node)) for node in touched):
-        return "its tensors are sharded, or under a function transform"
+        return "its tensors are sparse, sharded, or under a function transform"
     return ""
 
 

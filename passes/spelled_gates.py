@@ -9,7 +9,7 @@ from torch import fx
 
 from mhc_compile import definition
 from mhc_compile.passes import nodes
-from mhc_compile.passes.elements import SUMS, Elements, Miss, Ref, has_bias, number, op, same, sizes
+from mhc_compile.passes.elements import SUMS, Elements, Miss, Ref, has_bias, is_reflected, number, op, same, sizes
 
 _NO_LOGITS = "is not scale·(weight·streams)/rms + bias"
 
@@ -107,7 +107,7 @@ class Gates:
     def _power(self, ref: Ref, exponent: float) -> Ref | None:
         """The base, if the elements are this power of something."""
         node, named = ref.node, {"rsqrt": -0.5, "sqrt": 0.5, "square": 2}
-        is_power = op(node) == "pow" and len(node.args) == 2 and "__r" not in str(node.target)
+        is_power = op(node) == "pow" and len(node.args) == 2 and not is_reflected(node)
         own = number(node.args[1]) if is_power else named.get(op(node))
         return self.elements.operand(ref, node.args[0]) if own == exponent and node.args else None
 

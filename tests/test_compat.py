@@ -194,3 +194,9 @@ def test_inductors_settings():
     }
     with pytest.raises(RuntimeError):
         inductor.settings(None, {"max_autotune": "yes"})
+
+
+def test_ordinary_examples():
+    seen = []
+    torch.func.vmap(lambda row: seen.append(tensors.is_ordinary(row)) or row)(torch.ones(2, 2))
+    assert [*seen, tensors.is_ordinary(torch.ones(2).to_sparse()), tensors.is_ordinary(torch.ones(2))] == [0, 0, 1]

@@ -7,7 +7,7 @@ import mhc_compile
 from mhc_compile import kernels
 from mhc_compile.definition import Rule
 from tests.by_hand import assert_same, outcome
-from tests.models import compiled, inputs, untouched
+from tests.models import Block, compiled, inputs, untouched
 from tests.spelled_models import MATRICES, READS, WRITES, ByHand, from_transformers, rounds
 
 TOKENS = torch.randint(3, 32, (2, 5), generator=torch.Generator().manual_seed(0))
@@ -144,6 +144,31 @@ def test_a_changed_constant_is_noticed():
     run = compiled(model)
     for model.eps in (0.1, 0.2, 0.3):
         assert_unchanged(model, run)
+
+
+def test_inference_mode(calls):
+    model = ByHand()
+    with torch.inference_mode():
+        assert_same(compiled(model)(inputs()), model(inputs()))
+    assert len(calls) == 4
+
+
+def test_another_librarys_op_is_not_taken_by_its_name(calls):
+    @torch.library.custom_op("lookalike::sigmoid", mutates_args=())
+    def sigmoid(x: torch.Tensor) -> torch.Tensor:
+        return x.tanh()
+
+    sigmoid.register_fake(torch.empty_like)
+    for function in (torch.ops.lookalike.sigmoid, torch.ops.lookalike.sigmoid.default):
+        model = ByHand(pre=function)
+        with torch.no_grad(), pytest.warns(mhc_compile.MHCWarning):
+            assert_same(compiled(model)(inputs()), model(inputs()))
+    assert not calls
+
+
+def test_plain_residuals_beside_it_get_no_mixers():
+    model = torch.nn.Sequential(ByHand(breaks=True), Block(8))
+    assert_unchanged(model, compiled(model))
 
 
 def test_recompute_saves_memory():

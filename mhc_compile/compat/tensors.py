@@ -35,7 +35,7 @@ def base(tensor: Tensor) -> Tensor:
 
 def hint(size: Any) -> int | None:
     """A size's value in the call being compiled, without a guard. None where it depends on data."""
-    value: Any = size.node.hint if isinstance(size, torch.SymInt) else size
+    value: Any = size.node.hint if isinstance(size, torch.SymInt | torch.SymFloat) else size
     return value
 
 
@@ -56,8 +56,9 @@ def is_concrete(tensor: Tensor) -> bool:
 
 
 def is_ordinary(example: Tensor) -> bool:
-    """Whether a graph's example stands for a tensor that is neither spread over ranks nor under a transform."""
-    return placement(example) is None and not torch._C._functorch.is_functorch_wrapped_tensor(example)
+    """Whether a graph's example stands for a dense tensor that is neither spread over ranks nor under a transform."""
+    is_dense = placement(example) is None and example.layout is torch.strided
+    return is_dense and not torch._C._functorch.is_functorch_wrapped_tensor(example)
 
 
 def has_memory(tensor: Tensor) -> bool:
