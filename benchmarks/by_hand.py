@@ -48,8 +48,8 @@ def _write(state: State, branch: Tensor) -> Tensor:
 
 def _open(hidden: Tensor, mixer: Mixer, iterations: int) -> tuple[Tensor, State]:
     streams = torch.stack([hidden] * N, -2)  # not a view, so that the first site fits the graph of the others
-    read, post, matrix = _read(streams, mixer, iterations)
-    return read, (streams, post, matrix)
+    _, post, matrix = _read(streams, mixer, iterations)
+    return hidden, (streams, post, matrix)
 
 
 def _advance(state: State, branch: Tensor, mixer: Mixer, iterations: int) -> tuple[Tensor, State]:

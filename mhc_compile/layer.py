@@ -15,6 +15,12 @@ def _choose(requested: str, device: torch.device, dtype: torch.dtype) -> str:
     return kernels.choose(requested, device, dtype)
 
 
+@torch.compiler.assume_constant_result
+def _is_exporting() -> bool:
+    """The Dynamo of torch 2.11 answers True for any compile, if it is asked directly."""
+    return torch.compiler.is_exporting()
+
+
 class HyperConnection(nn.Module):
     """One mixer: it writes a branch's output into the streams, and reads the next branch's input from them.
 
@@ -61,14 +67,14 @@ class HyperConnection(nn.Module):
         self._check(streams, write)
         mixer, rule = (self.weight, self.bias, self.scale), self.rule
         path = _choose(self.kernels, streams.device, streams.dtype)
-        if torch.compiler.is_compiling() and not torch.compiler.is_exporting():
+        if torch.compiler.is_compiling() and not _is_exporting():
             # Without ".default": the passes look for that overload, and so leave these calls as they are.
             settings = self._rule_text, path
             if not write:
                 hidden, following, _ = torch.ops.mhc.read(streams, *mixer, *settings)
                 return streams, hidden, following
             return torch.ops.mhc.write_read(streams, *write, *mixer, [], *settings)[:3]
-        plain = not torch.compiler.is_exporting() and not modes.is_transformed()
+        plain = not _is_exporting() and not modes.is_transformed()
         path = path if plain and all(map(tensors.is_concrete, (streams, *write, *mixer))) else "definition"
         if branch is None or gates is None:
             return streams, *eager_ops.read(streams, mixer, rule, path)[:2]

@@ -65,6 +65,7 @@ VIEWS = frozenset(
         "unbind",
     ]
 )
+PARTS = frozenset(["getitem", "select", "narrow", "chunk", "split", "unbind"])  # those that take some of its elements
 # Ops that take only a size, dtype or device from these tensor arguments.
 _FIRST_ARGUMENT_ONLY = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
 _NO_VALUES = re.compile(r"new_(zeros|ones|empty|full|tensor)|\w+_like|detach")

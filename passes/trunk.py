@@ -160,6 +160,19 @@ def kinds(steps: Iterable[Step]) -> frozenset[str]:
     return frozenset(step.kind.value for step in steps if step.kind in changing)
 
 
+def reworked(start: fx.Node) -> list[fx.Node]:
+    """The users of a node, and of what views and pointwise ops make of it."""
+    users = list(start.users)
+    for node in users:
+        if (op := nodes.name(node)) in nodes.VIEWS or is_pointwise(op):
+            users += [user for user in node.users if user not in users]
+    return users
+
+
+def assigns(node: fx.Node) -> bool:
+    return _INDEXED.fullmatch(nodes.name(node)) is not None or nodes.mutated(node) is not None
+
+
 def _only_slices(index: object) -> bool:
     return all(item is ... or isinstance(item, slice) for item in (index if isinstance(index, tuple) else [index]))
 

@@ -147,6 +147,19 @@ def added_at_some_tokens(m, s, x):
     return s
 
 
+def after_a_break(value):
+    torch._dynamo.graph_break()
+    return value * 1
+
+
+def assigned_across_breaks(m, s, x):
+    s = s.clone()
+    s[:, :2] = after_a_break(0.5 * s[:, :2] + after_a_break(m.g(x[:, 2:4])))
+    s[:, 3:] += after_a_break(m.shift)
+    s[:, TOKENS] += m.shift
+    return s
+
+
 # None of these is a site. Each applies to a stream s, and all streams share what it makes of the read x.
 EDITS = {
     "shift": lambda m, s, x: s + m.shift,
@@ -160,6 +173,7 @@ EDITS = {
     "assigned": assigned,
     "added_to_a_view": added_to_a_view,
     "added_at_some_tokens": added_at_some_tokens,
+    "assigned_across_breaks": assigned_across_breaks,
     "spelled_batch_norm": lambda m, s, x: (s - x.mean((0, 1))) / x.std((0, 1)),
     "rope": lambda m, s, x: s * m.gain + torch.cat([-x[..., C // 2 :], x[..., : C // 2]], -1) * m.shift,
     "error_term": lambda m, s, x: s - m.f(x),
@@ -192,6 +206,8 @@ def by_hand(model, names, x):
             x = chain.site(output, part, "mhc0")
         elif name in TRUNK_OPS and chain:
             x = chain.apply(part)
+            if name == "detach":  # it stops every gradient, also that through the gates
+                chain.post, chain.matrix = chain.post.detach(), chain.matrix.detach()
         elif name in EDITS and chain:
             x = chain.apply(lambda stream: EDITS[name](part, stream, x))  # noqa: B023
         else:
@@ -208,6 +224,8 @@ def check(names, run=compiled):
     expected = outcome(randomise(model), lambda: by_hand(model, names, x))
     assert_same(outcome(model, lambda: call(x)), expected)
     assert_same(outcome(model, lambda: model(x)), expected)
+    with torch.no_grad():
+        assert_same(model.eval()(x), by_hand(model, names, x))
     prepared = mhc_compile.prepare(nn.Sequential(*(Part(FORMS[name]) for name in names)), (x,))
     assert stored_plan(prepared) == stored_plan(model)
 

@@ -152,7 +152,6 @@ for rounds in (1, 20):
     first = gradients()
     assert first[0] != pytest.approx(first[1])
     source = tmp_path / "mhc_compile" / "ops.py"
-    source.write_text(
-        source.read_text().replace("d_written, d_read, d_gates, *ctx.rule", "d_written, 2 * d_read, d_gates, *ctx.rule")
-    )
+    doubled = "seeds[0], 2 * seeds[1], seeds[2], ctx.rule, ctx.path"
+    source.write_text(source.read_text().replace("*seeds, ctx.rule, ctx.path", doubled))
     assert gradients() == pytest.approx([2 * value for value in first])

@@ -130,6 +130,8 @@ class Binding(GraphMatch):
         match, tape = self.match, self.context.tape
         if any(tape.entry(tensor, self.context.call).value.is_open for tensor in self.inputs.values()):
             return True
+        if self._splits_an_edit():
+            return True
         for seen, reason in match.declined:
             if reason == matching.UNPLANNED and not self.holds_all_of(seen.call) and match.is_pending(seen.call):
                 return True
@@ -142,6 +144,12 @@ class Binding(GraphMatch):
         except MHCError:
             return True
         return False
+
+    def _splits_an_edit(self) -> bool:
+        """Whether a break falls inside ``x[i] = x[i] + y``. Only the tape can then tell each stream's own ``x[i]``."""
+        given = (self.inputs[node] for node in self.captured.assigned_inputs if node in self.inputs)
+        arrives = any(following.is_part(tensor, self.context) for tensor in given)
+        return arrives or any(self.reach(node, node) for node in self.captured.parted)
 
     def _departures(self) -> Iterator[Departure]:
         """Outputs that hold a chain's latest read take its streams along, unless nothing can need them."""

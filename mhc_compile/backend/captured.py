@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, fx, nn
 
 from mhc_compile.compat import dynamo, modules
-from mhc_compile.passes import detect, facts, nodes, regions
+from mhc_compile.passes import detect, facts, nodes, regions, trunk
 
 Path = tuple[int, ...]  # module calls, outermost first
 
@@ -52,6 +52,22 @@ class Captured:
     def all_paths(self) -> Sequence[Path]:
         return list(dict.fromkeys(path[:end] for path in set(self.paths.values()) for end in range(len(path) + 1)))
 
+    @cached_property
+    def assigned_inputs(self) -> Sequence[fx.Node]:
+        """Those that may be assigned to a tensor's elements, here or after the graph."""
+        return [node for node in self.flowing if any(map(trunk.assigns, trunk.reworked(node))) or _leaves(node)]
+
+    @cached_property
+    def parted(self) -> Sequence[fx.Node]:
+        """Tensors of which some elements leave the graph, and may yet be assigned back to them."""
+        parts = (node for node in self.body if nodes.name(node) in nodes.PARTS and _leaves(node))
+        sources = (node.all_input_nodes[0] for node in parts if nodes.is_float(node.args[0]))
+        return [node for node in sources if self.graph_break or not self.found.facts.layers]
+
     def fused_layers(self) -> Iterator[fx.Node]:
         """Layers of torch.nn that ran as one op, which shows no adds."""
         return (node for node in self.body if nodes.name(node) == dynamo.FUSED_LAYER)
+
+
+def _leaves(node: fx.Node) -> bool:
+    return any(user.op == "output" for user in trunk.reworked(node))

@@ -10,6 +10,7 @@ from torch import Tensor, fx
 from mhc_compile.compat import modes, modules, tensors
 from mhc_compile.distributed import shards
 from mhc_compile.eager import taps
+from mhc_compile.errors import MHCError
 from mhc_compile.passes import nodes
 from mhc_compile.passes.streams import Streams, Weaver
 from mhc_compile.passes.trunk import Kind, Step
@@ -32,12 +33,18 @@ class TapeWeaver(Weaver):
     def value(self, node: fx.Node) -> Tensor:
         wanted = self.history.value(node)
         if wanted not in self.operands:  # an operand of an earlier op, on the trunk or in the same sum
-            self.operands[wanted] = next(
+            found = (
                 tensor
                 for held in self.history.held.values()
                 for index, value in enumerate(held.value.inputs[: len(held.operands)])
                 if value is wanted and (tensor := held.operand(index)) is not None
             )
+            if (kept := next(found, None)) is None:
+                raise MHCError(
+                    "A summand of a residual add was overwritten by an earlier part of the same sum. Write that part "
+                    "out of place, as in x = x + 1."
+                )
+            self.operands[wanted] = kept
         return self.operands[wanted]
 
     def size(self, node: fx.Node, dim: int) -> Any:
@@ -117,6 +124,18 @@ def peek(tensor: Tensor, context: Context) -> tuple[Head, Carry] | str | None:
     if head is None or route is None:
         return history.lost()
     return head, history.held[history.value(route.origin)].carry  # type: ignore[return-value]
+
+
+def is_part(tensor: Tensor, context: Context) -> bool:
+    """Whether the tensor is made from some of the trunk's elements, and so may be assigned back to them."""
+    held = context.tape.entry(tensor, context.call).held
+    pending = [] if held is None else [held]
+    for item in pending:
+        if item.reached and item.carry is None and item.value.op is not None:
+            if item.value.op.name in nodes.PARTS:
+                return True
+            pending += [parent for parent in item.parents if parent not in pending]
+    return False
 
 
 def head_of(tensor: Tensor, context: Context) -> Head | None:

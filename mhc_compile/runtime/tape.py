@@ -201,7 +201,8 @@ class Tape:
             value.call.note_layer()
         target = operands[0] if operands and (result is operands[0] or op.name == "setitem") else None
         reached = op.may_be_step and any([parent.reached for parent in parents])
-        if reached or keep:
+        is_scalar_add = op.is_add and len(operands) == 1 and target is None  # as sum([x, f(x)]) starts
+        if reached or keep or (is_scalar_add and operands[0].is_floating_point()):
             # An entry must not keep its own tensor alive.
             held = Held(value, [None if item is target else item for item in operands], parents)
             held.reached = reached

@@ -31,7 +31,7 @@ TILES = {
 TILES_163K = TILES | {
     ("write_project", 2): Tile(64, 64, 8, 2, 1),
     ("write_project", 4): Tile(64, 32, 8, 2, 1),
-    ("gradients", 2): Tile(16, 128, 8, 2, 1),
+    ("gradients", 2): Tile(16, 64, 8, 3, 1),
     ("gradients", 4): Tile(16, 64, 8, 2, 1),
 }
 
