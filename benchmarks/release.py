@@ -36,7 +36,8 @@ for _ in sys.stdin:
 
 
 def _take_turns(code: str, folders: list[Path], instructions: str, rounds: int) -> tuple[list[float], np.ndarray]:
-    environment = os.environ | {"ATEN_CPU_CAPABILITY": instructions.lower()}
+    cache = folders[0] / instructions  # Inductor would reuse code that it wrote for other vectors
+    environment = os.environ | {"ATEN_CPU_CAPABILITY": instructions.lower(), "TORCHINDUCTOR_CACHE_DIR": str(cache)}
     with contextlib.ExitStack() as stack:
         workers = [
             stack.enter_context(
