@@ -124,7 +124,7 @@ class Ledger:
         own, sites = matched.found.spelled, dict[fx.Node, records.Site]()
         reads = {read.streams.node: read for read in own.reads}
         for write in own.writes:
-            resumes = write.streams.node.op == "placeholder" and bool(write.streams.index[-1, 0])
+            resumes = write.streams.node.op == "placeholder" and bool(write.streams.places[-1, 0])
             before = self._last_spelled if resumes else sites.get(write.streams.node)
             self._opened += before is None
             read, dtype = reads.get(write.streams.node), tuning.stream_dtype or write.dtype

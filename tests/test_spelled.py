@@ -106,6 +106,13 @@ def test_what_surrounds_the_connections_still_runs(choices, calls):
     assert calls
 
 
+def test_explain_follows_a_chain_across_breaks():
+    report = mhc_compile.explain(ByHand(breaks=True), (inputs(),))
+    assert report.breaks and len(report.chains) <= 1 and not report.mixers
+    layers = ByHand().layers
+    assert len(mhc_compile.explain(layers[0], (torch.randn(2, 7, 3, 8),)).sites) == 1
+
+
 def test_streams_that_are_edited_in_place():
     model = ByHand(between=edit)
     assert_unchanged(model, compiled(model))
