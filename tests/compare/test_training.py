@@ -107,6 +107,16 @@ def test_variants_and_mixers_have_their_own_rates(steps):
     assert result.runs[1].losses[-1] < result.runs[1].losses[0]
 
 
+def test_a_variant_starts_its_mixers_at_its_own_scale(steps):
+    result = run(variants={"usual": {}, "large": {"mixer_scale": 2}}, mixer_learning_rate=0)
+    for variant, scale in (("usual", 0.01), ("large", 2.0)):
+        mixers = mhc_compile.named_parameters(of(steps, variant)[0][0].model)
+        torch.testing.assert_close(
+            [value for name, value in mixers if name.endswith("scale")], [torch.full((3,), scale)] * 3
+        )
+    assert result.runs[2].losses[0] == pytest.approx(result.runs[0].losses[0], rel=1e-4)
+
+
 def entropy(model, batch):
     return functional.binary_cross_entropy(model(batch[0]).sigmoid(), batch[1].sigmoid())
 
@@ -206,6 +216,7 @@ def unseeded(counter=itertools.count()):  # noqa: B008
         ({"steps": 0}, "steps must be"),
         ({"seeds": [1, 1]}, "different seeds"),
         ({"learning_rate": float("nan")}, "positive"),
+        ({"mixer_scale": -1}, "mixer_scale must be"),
         ({"lr": 0.1}, "'learning_rate'"),
         ({"step": 5}, "'steps'"),
         ({"strems": 2}, "'streams'"),

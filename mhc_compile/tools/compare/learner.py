@@ -43,6 +43,9 @@ class Learner:
         if variant.mixed:
             with copied_on_purpose():
                 self._example_call(prepare, **variant.options)
+            for name, parameter in named_parameters(self.model):
+                if variant.mixer_scale is not None and name.endswith("_scale"):
+                    nn.init.constant_(parameter, variant.mixer_scale)
         self.forward: Any = self.model
         if settings.compile:
             options = dict(variant.options if variant.mixed else Options.parse(variant.options).inductor)

@@ -18,6 +18,7 @@ from mhc_compile.tools.compare.records import PLAIN
 
 WARM_UP, FINAL_RATE, WEIGHT_DECAY = 0.05, 0.1, 0.1
 DEFAULT_VARIANTS: Mapping[str, Mapping[str, Any]] = {"mhc": {}}
+_OF_MIXERS = ("mixer_learning_rate", "mixer_scale")
 _NAME = re.compile(r"[^\W_][\w .,=+()%-]{0,59}")  # stays text in a table, a legend and a file's name
 
 
@@ -62,15 +63,21 @@ class Variant:
     build: Callable[[], nn.Module]
     learning_rate: float | None
     mixer_learning_rate: float | None
+    mixer_scale: float | None
 
     def __post_init__(self) -> None:
         valid = isinstance(self.name, str) and _NAME.fullmatch(self.name) is not None
         require("A variant's name", self.name, valid, "a letter or digit and up to 59 more, or spaces and _.,=+()%-")
         valid = callable(self.build) and not isinstance(self.build, nn.Module)
         require("build", type(self.build).__name__, valid, "a function that returns the model, such as lambda: model")
-        rate, own = self.learning_rate, self.mixer_learning_rate
+        rate = self.learning_rate
         require("learning_rate", rate, rate is None or (_is_size(rate) and rate > 0), "a positive number")
-        require("mixer_learning_rate", own, own is None or _is_size(own), "a number, 0 or more")
+        for name, value in self.of_mixers.items():
+            require(name, value, value is None or _is_size(value), "a number, 0 or more")
+
+    @property
+    def of_mixers(self) -> dict[str, float | None]:
+        return {name: getattr(self, name) for name in _OF_MIXERS}
 
     @property
     def mixed(self) -> bool:
@@ -86,10 +93,10 @@ def make_variants(given: Any, shared: Mapping[str, Any]) -> tuple[Variant, ...]:
     variants = []
     for name, own in {PLAIN: {}, **given}.items():
         options = {**shared, **own}
-        training = {key: options.pop(key) for key in ("build", "learning_rate", "mixer_learning_rate")}
+        training = {key: options.pop(key) for key in ("build", "learning_rate", *_OF_MIXERS)}
         parsed = _parse(options)
         if name == PLAIN or options.get("streams") == 1:
-            of_mhc = {*parsed.architecture, *parsed.tuning, "mixer_learning_rate"}
+            of_mhc = {*parsed.architecture, *parsed.tuning, *_OF_MIXERS}
             if extra := [key for key in own if key in of_mhc and (key, own[key]) != ("streams", 1)]:
                 raise MHCError(f"The variant {name!r} has no mixers, so it cannot take {extra[0]}={own[extra[0]]!r}.")
             options = {key: value for key, value in options.items() if key not in of_mhc} | {"streams": 1}
@@ -153,7 +160,7 @@ class Settings:
         """Those that are not code or data."""
         variants = {
             variant.name: {"learning_rate": variant.learning_rate, **variant.options}
-            | ({"mixer_learning_rate": variant.mixer_learning_rate} if variant.mixed else {})
+            | (variant.of_mixers if variant.mixed else {})
             for variant in self.variants
         }
         names = ("steps", "seeds", "clip", "evaluations", "equal_time", "device", "compile")

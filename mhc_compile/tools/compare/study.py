@@ -40,6 +40,7 @@ def compare(
     optimizer: Callable[[list[nn.Parameter]], torch.optim.Optimizer] = adamw,
     learning_rate: float | None = None,
     mixer_learning_rate: float | None = None,
+    mixer_scale: float | None = None,
     schedule: Callable[[int, int], float] = cosine,
     clip: float | None = 1.0,
     evaluations: int = 10,
@@ -57,7 +58,8 @@ def compare(
     name the options, ``build`` or rates that set it apart. With ``out``, results are written to that folder as they
     come, and the same call resumes from it. The result prints as tables and a verdict.
     """
-    shared = {"build": build, "learning_rate": learning_rate, "mixer_learning_rate": mixer_learning_rate, **options}
+    shared = {"build": build, "learning_rate": learning_rate, **options}
+    shared |= {"mixer_learning_rate": mixer_learning_rate, "mixer_scale": mixer_scale}
     settings = Settings(
         loss=loss,
         training=training,
