@@ -10,6 +10,8 @@ A write may start with a *blend*, which makes each stream ``factor·Xᵢ + shift
 """
 
 import functools
+import itertools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -25,38 +27,54 @@ from mhc_compile.errors import MHCError
 Three = tuple[Tensor, Tensor, Tensor]
 Four = tuple[Tensor, Tensor, Tensor, Tensor]
 
-_coefficient_dtype = functools.cache(definition.coefficient_dtype)
-_dtype, _ndim = operator.attrgetter("dtype"), operator.attrgetter("ndim")
+_dtype, _ndim, _contiguous = operator.attrgetter("dtype"), Tensor.dim, Tensor.contiguous
 
 
 def _packed_streams(streams: Tensor) -> Tensor:
     """Contiguous streams, except that n copies of one tensor stay one tensor."""
-    if streams.is_contiguous() or streams.stride(-2):
+    strides = streams.stride()
+    if strides[-2]:
         return streams.contiguous()
+    if strides == _strides_of_copies(streams.shape):
+        return streams
     return streams[..., :1, :].contiguous().expand(streams.shape)
 
 
-def _packed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return (tensor if tensor.dtype is dtype else tensor.to(dtype)).contiguous()
+@functools.lru_cache(maxsize=1024)
+def _strides_of_copies(shape: torch.Size) -> tuple[int, ...]:
+    return *(math.prod(shape[axis + 1 : -2]) * shape[-1] for axis in range(len(shape) - 2)), 0, 1
 
 
-def _all_packed(items: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
-    return [(item if item.dtype is dtype else item.to(dtype)).contiguous() for item in items]
+@functools.lru_cache(maxsize=1024)
+def _casts(streams: torch.dtype, *listed: torch.dtype) -> list[tuple[int, torch.dtype]]:
+    """Which of a list's branch outputs and gates need another dtype.
+
+    Branch outputs of one dtype stay narrower than float32 streams, as autocast leaves them.
+    """
+    narrow = streams is torch.float32 and len({*listed[::2]}) == 1 and listed[0].itemsize == 2
+    wanted = itertools.cycle([listed[0] if narrow else streams, definition.coefficient_dtype(streams)])
+    return [(index, dtype) for index, (given, dtype) in enumerate(zip(listed, wanted, strict=False)) if given != dtype]
 
 
-def _packed_branches(branches: Sequence[Tensor], streams: torch.dtype) -> list[Tensor]:
-    """Branch outputs of one dtype. They stay narrower than float32 streams, as autocast leaves them."""
-    narrow = streams is torch.float32 and branches and branches[0].itemsize == 2 and len({*map(_dtype, branches)}) == 1
-    return _all_packed(branches, branches[0].dtype if narrow else streams)
+def _packed_writes(streams: Tensor, listed: Sequence[Tensor]) -> tuple[list[Tensor], list[Blend | None]]:
+    """Each write's branch output and gates in one list, and its blend in another if any write has one."""
+    blends = []
+    if not all(map(_ndim, listed[2::2])):  # some are factors
+        writes = each_write(listed)
+        listed, blends = [item for write in writes for item in write[:2]], [_blend(write, streams) for write in writes]
+    packed = list(map(_contiguous, listed))
+    for index, dtype in _casts(streams.dtype, *map(_dtype, packed)):
+        packed[index] = packed[index].to(dtype)
+    return packed, blends
 
 
-def _packed_blend(write: Sequence[Tensor], streams: Tensor) -> Blend | None:
+def _blend(write: Sequence[Tensor], streams: Tensor) -> Blend | None:
     if len(write) == 2:
         return None
     branch, _, factor, shift = write
     if factor.ndim or shift.shape != branch.shape:
         raise ValueError(f"A blend needs a 0-dim factor and a shift of shape {tuple(branch.shape)}.")
-    return factor.to(streams.device, _coefficient_dtype(streams.dtype)), _packed(shift, streams.dtype)
+    return factor.to(streams.device, definition.coefficient_dtype(streams.dtype)), shift.to(streams.dtype).contiguous()
 
 
 def as_write(branch: Tensor, gates: Tensor, factor: Tensor | None, shift: Tensor | None) -> tuple[Tensor, ...]:
@@ -79,7 +97,7 @@ def each_write(listed: Sequence[Tensor]) -> list[Sequence[Tensor]]:
 
 def _empty_forward(inputs: Sequence[Tensor], rule: str, path: str) -> list[Tensor]:
     streams, parsed = inputs[0], Rule.parse(rule)
-    tokens, dtype = streams.shape[:-2], _coefficient_dtype(streams.dtype)
+    tokens, dtype = streams.shape[:-2], definition.coefficient_dtype(streams.dtype)
     return [
         *([streams.new_empty(streams.shape)] if inputs[4:] else []),
         streams.new_empty((*tokens, streams.shape[-1])),
@@ -93,13 +111,9 @@ def _forward(inputs: Sequence[Tensor], rule: str, path: str) -> list[Tensor]:
     streams, weight, bias, scale, *write = inputs
     if not streams.numel():
         return _empty_forward(inputs, rule, path)
-    branch = gates = blend = None
-    if write:
-        branch, dtype = write[0], streams.dtype
-        branch = branch.contiguous() if branch.dtype is dtype else _packed_branches([branch], dtype)[0]
-        gates, blend = _packed(write[1], _coefficient_dtype(dtype)), _packed_blend(write, streams)
+    (branch, gates), blends = _packed_writes(streams, write) if write else ((None, None), [])
     mixer = weight.contiguous(), bias.contiguous(), scale.contiguous()
-    results = kernels.load(path).forward(_packed_streams(streams), branch, gates, *mixer, Rule.parse(rule), blend)
+    results = kernels.load(path).forward(_packed_streams(streams), branch, gates, *mixer, Rule.parse(rule), *blends)
     return list(results if write else results[1:])
 
 
@@ -113,33 +127,27 @@ def _backward(
     saved: Sequence[Tensor], d_written: Tensor | None, d_read: Tensor, d_gates: Tensor | None, rule: str, path: str
 ) -> list[Tensor]:
     """The gradients of ``_forward``'s inputs. ``saved`` is the mixer, the statistics, and a replay list."""
-    weight, bias, scale, statistics, base, *listed = saved
+    base, listed = saved[4], saved[5:]
     if not base.numel():
         return [gradient.zero_() for gradient in _empty_backward(saved)]
-    branches, gates, own, blends = listed[::2], listed[1::2], listed[-2:], []
-    if not all(map(_ndim, branches)):  # some are factors
-        writes = each_write(listed)
-        branches, gates, own = [write[0] for write in writes], [write[1] for write in writes], [*writes[-1]]
-        blends = [_packed_blend(write, base) for write in writes]
-    d_streams, d_branch, d_gate, d_weight, d_bias, d_scale, *d_blend = kernels.load(path).backward(
+    packed, blends = _packed_writes(base, listed)
+    d_streams, d_branch, d_gate, *found = kernels.load(path).backward(
         _packed_streams(base),
-        _packed_branches(branches, base.dtype),
-        _all_packed(gates, statistics.dtype),
-        weight.contiguous(),
-        bias.contiguous(),
-        scale.contiguous(),
-        statistics.contiguous(),
+        packed[::2],
+        packed[1::2],
+        *map(_contiguous, saved[:4]),
         None if d_written is None else d_written.contiguous(),
         d_read.contiguous(),
         None if d_gates is None else d_gates.contiguous(),
         Rule.parse(rule),
         blends,
     )
-    found = [d_streams, d_weight, d_bias, d_scale, d_branch, d_gate, *d_blend]
-    if d_blend:
-        found[-2] = d_blend[0].to(own[2].device)
-    pairs = zip(found, (base, weight, bias, scale, *own), strict=False)
-    return [(item if item.dtype is like.dtype else item.to(like.dtype)).contiguous() for item, like in pairs]
+    if listed:
+        found[3:3] = d_branch, d_gate
+    inputs = [*saved[:3], *listed[3 - len(found) :]]
+    if blends or list(map(_dtype, found)) != list(map(_dtype, inputs)):
+        found = [gradient.to(like) for gradient, like in zip(found, inputs, strict=True)]
+    return [d_streams.contiguous(), *map(_contiguous, found)]
 
 
 class Kernels(NamedTuple):

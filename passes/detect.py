@@ -13,7 +13,7 @@ from mhc_compile.passes import channels, nodes, spelled, sums, trunk
 from mhc_compile.passes.facts import Facts
 from mhc_compile.passes.spelled import Spelled
 from mhc_compile.passes.sums import Split
-from mhc_compile.passes.trunk import KEEPS_VALUES, ON_THE_SKIP, Step, Trunk
+from mhc_compile.passes.trunk import KEEPS_VALUES, ON_THE_SKIP, Route, Step, Trunk
 
 UNRELATED = "neither operand feeds the other, as in a projection shortcut, a position or mask add, or two branches"
 NO_LAYER = "no matrix product, convolution or pooling lies between the operands"
@@ -50,6 +50,9 @@ class Candidate:
         return self.steps[self.fork - 1].result if self.fork else self.origin
 
 
+Passage = tuple[dict[int, int], frozenset[str]]  # where each axis ends up, and the kinds of step on the way
+
+
 @dataclass(frozen=True)
 class Detection:
     graph: fx.Graph
@@ -58,12 +61,16 @@ class Detection:
     candidates: list[Candidate]
     skipped: dict[fx.Node, str]
     spelled: Spelled
+    _passages: dict[tuple[Route, fx.Node | None], Passage | None] = field(default_factory=dict, compare=False)
 
-    def is_unbroken(self, origin: fx.Node, steps: Sequence[Step], end: fx.Node | None) -> bool:
-        """Whether no in-place edit, other than the steps, changes the trunk on its way to ``end``."""
-        own = {node for step in steps for node in step.body}
-        values = (origin, *(step.result for step in steps))
-        return not any(self.facts.edited(value, value, end, own) for value in values)
+    def passage(self, route: Route, end: fx.Node | None) -> Passage | None:
+        """What a route does to a chain, unless an in-place edit off the route changes the trunk before ``end``."""
+        if (route, end) not in self._passages:
+            own = {node for step in route.steps for node in step.body}
+            values = (route.origin, *(step.result for step in route.steps))
+            broken = any(self.facts.edited(value, value, end, own) for value in values)
+            self._passages[route, end] = None if broken else (trunk.axis_map(*route), trunk.kinds(route.steps))
+        return self._passages[route, end]
 
 
 @dataclass(frozen=True)

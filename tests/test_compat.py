@@ -200,3 +200,11 @@ def test_ordinary_examples():
     seen = []
     torch.func.vmap(lambda row: seen.append(tensors.is_ordinary(row)) or row)(torch.ones(2, 2))
     assert [*seen, tensors.is_ordinary(torch.ones(2).to_sparse()), tensors.is_ordinary(torch.ones(2))] == [0, 0, 1]
+
+
+@pytest.mark.parametrize("inference", [False, True])
+def test_the_quick_allocation_is_an_ordinary_one(inference):
+    with torch.inference_mode(inference), torch.device("meta"):
+        tensor = tensors.empty_on_cpu((2, 3), (3, 1), torch.bfloat16)
+    assert (tensor.shape, tensor.dtype, tensor.device.type) == ((2, 3), torch.bfloat16, "cpu")
+    assert tensor.is_contiguous() and tensor.is_inference() == inference

@@ -15,7 +15,7 @@ from mhc_compile.eager import early, following, sites, taps
 from mhc_compile.errors import MHCError
 from mhc_compile.model.plan import WRAPPED, plan_of
 from mhc_compile.options import Options, Tuning
-from mhc_compile.passes import nodes, regions
+from mhc_compile.passes import nodes
 from mhc_compile.passes.detect import Candidate
 from mhc_compile.passes.layout import Arrival, Connection, Departure, Layout, Spec
 from mhc_compile.passes.trunk import KEEPS_VALUES
@@ -31,6 +31,10 @@ _INLINED = Arguments("forward", (), {})
 
 def spec(tensor: Tensor) -> Spec:
     return Spec(tuple(tensor.shape), tensor.dtype, tensor.device, tensor.requires_grad, tensors.placement(tensor))
+
+
+def _is_among(tensor: Tensor, args: Sequence[Any]) -> bool:
+    return tensors.storage_id(tensor) in (tensors.storage_id(item) for item in args if isinstance(item, Tensor))
 
 
 class Binding(GraphMatch):
@@ -139,8 +143,9 @@ class Binding(GraphMatch):
             if site.slot.waits not in (None, match.lookalikes(self.sightings[add], site.owner, site.slot)):
                 return True
         try:
-            for call in self.calls():
-                match.check_complete(call)
+            for context in self._contexts.values():
+                if context.call.active and match.plan(context.call.module) and self.holds_all_of(context.call):
+                    match.check_complete(context.call)
         except MHCError:
             return True
         return False
@@ -154,11 +159,10 @@ class Binding(GraphMatch):
     def _departures(self) -> Iterator[Departure]:
         """Outputs that hold a chain's latest read take its streams along, unless nothing can need them."""
         continued = {route.origin for route in self.routes.values()}
-        outputs, path = regions.outputs(self.found.graph), self.context.call.path
+        path = self.context.call.path
         in_branch = any((wrapped := vars(call.module).get(WRAPPED)) and not wrapped.around_sites for call in path[-1:])
-        for position, node in enumerate(outputs):
-            reached = self.reach(node, None) if nodes.is_float(node) else None
-            if reached is None:
+        for position, node in self.captured.float_outputs:
+            if (reached := self.reach(node, None)) is None:
                 continue
             route, head = reached
             site, plain = self.sites.get(route.origin), all(step.kind in KEEPS_VALUES for step in route.steps)
@@ -203,7 +207,9 @@ class Binding(GraphMatch):
         outputs, pairs = layout.split_outputs(compiled(*args, *extra))
         outputs = list(outputs)
         for departure, (streams, _) in zip(layout.departures, pairs, strict=True):
-            outputs[departure.output] = self._sendable(outputs[departure.output], streams, args)
+            tensor = outputs[departure.output]
+            if (sent := self._sendable(tensor, streams)) is not tensor and not _is_among(tensor, args):
+                outputs[departure.output] = sent
         made = summaries.record(outputs, before, self.call, context)
         for departure, head, pair in zip(layout.departures, self._leaving, pairs, strict=True):
             tensor = outputs[departure.output]
@@ -224,9 +230,7 @@ class Binding(GraphMatch):
             for item in pair
         ]
 
-    def _sendable(self, tensor: Tensor, streams: Tensor, args: Sequence[Any]) -> Tensor:
-        if any(isinstance(item, Tensor) and tensors.storage_id(item) == tensors.storage_id(tensor) for item in args):
-            return tensor
+    def _sendable(self, tensor: Tensor, streams: Tensor) -> Tensor:
         if tensor.is_inference():
             with torch.inference_mode(False):  # an ordinary tensor, so that an in-place edit is noticed
                 return tensor.clone()

@@ -53,6 +53,10 @@ class Captured:
         return list(dict.fromkeys(path[:end] for path in set(self.paths.values()) for end in range(len(path) + 1)))
 
     @cached_property
+    def float_outputs(self) -> Sequence[tuple[int, fx.Node]]:
+        return [(position, node) for position, node in enumerate(regions.outputs(self.graph)) if nodes.is_float(node)]
+
+    @cached_property
     def assigned_inputs(self) -> Sequence[fx.Node]:
         """Those that may be assigned to a tensor's elements, here or after the graph."""
         return [node for node in self.flowing if any(map(trunk.assigns, trunk.reworked(node))) or _leaves(node)]

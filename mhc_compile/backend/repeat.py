@@ -38,7 +38,7 @@ def _forms(parameters: Sequence[Tensor | None]) -> list[object]:
 
 
 def _key(modules: Sequence[object]) -> list[int]:
-    return [*map(id, modules), *(id(getattr(module, "__dict__", {}).get(PLAN_KEY)) for module in modules)]
+    return list(map(id, [*modules, *[module.__dict__.get(PLAN_KEY) for module in modules if module is not None]]))
 
 
 class Again(NamedTuple):

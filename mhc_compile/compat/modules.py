@@ -40,10 +40,11 @@ def own_weight(module: nn.Module, name: str) -> Any:
 
 
 def _tree(model: nn.Module) -> list[nn.Module]:
-    found = [model]
+    found: list[Any] = [model]
     for module in found:
-        found += children(module)
-    return found
+        if module is not None and module._modules:
+            found += module._modules.values()
+    return [module for module in found if module is not None]
 
 
 def plain_weights(model: nn.Module) -> set[int]:
@@ -68,7 +69,8 @@ def has_hooks(model: nn.Module) -> bool:
     """Whether any hook sees the inputs or outputs of the model's modules, other than torch's own and ours."""
     tables = [base._global_forward_hooks, base._global_forward_pre_hooks]
     for module in _tree(model):
-        tables += (module._forward_hooks, module._forward_pre_hooks)
+        if module._forward_hooks or module._forward_pre_hooks:
+            tables += (module._forward_hooks, module._forward_pre_hooks)
     hooks = (getattr(hook, "func", hook) for table in tables if table for hook in table.values())
     return any(not str(getattr(hook, "__module__", "")).startswith(("torch.", "mhc_compile.")) for hook in hooks)
 

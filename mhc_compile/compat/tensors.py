@@ -104,3 +104,7 @@ def stand_in(shape: tuple[int, ...], dtype: torch.dtype, spread: Any) -> Tensor:
             _spec=spread, placements=spread.placements, device_mesh=spread.mesh, _local_tensor=example.new_empty(sizes)
         )
     return example
+
+
+# From sizes, strides and a dtype, as Inductor's code allocates: a third of the time of ``torch.empty``.
+empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]

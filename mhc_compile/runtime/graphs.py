@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from torch import fx
 
 from mhc_compile.options import Options
-from mhc_compile.passes import trunk
 from mhc_compile.passes.detect import Candidate, Detection
 from mhc_compile.passes.trunk import Route
 from mhc_compile.runtime import matching, slices
@@ -76,7 +75,7 @@ class GraphMatch:
     def reach(self, node: fx.Node, end: fx.Node | None) -> tuple[Route, Head] | None:
         """The chain that reaches a node, which is next used at ``end``."""
         route = self.found.trunk.route(node, lambda item: (head := self._head(item)) and head.age, self._known)
-        if route is None or not self.found.is_unbroken(*route, end):
+        if route is None or (passage := self.found.passage(route, end)) is None:
             return None
-        head = slices.follow(self._head(route.origin), trunk.axis_map(*route), trunk.kinds(route.steps))  # type: ignore[arg-type]
+        head = slices.follow(self._head(route.origin), *passage)  # type: ignore[arg-type]
         return head and (route, head)  # type: ignore[return-value]

@@ -4,17 +4,20 @@ A call crosses into C++ as one packed struct of addresses and sizes, which ctype
 separate arguments. ctypes releases the GIL meanwhile.
 """
 
-import math
+import functools
 import struct
 from collections.abc import Sequence
+from itertools import starmap
 
 import torch
 from torch import Tensor
 
+from mhc_compile.compat.tensors import empty_on_cpu
 from mhc_compile.definition import Blend, Rule
 from mhc_compile.kernels.cpp import library
-from mhc_compile.kernels.cpp.memory import empty_streams
+from mhc_compile.kernels.cpp.memory import Dense, dense, empty_streams
 
+_NO_BLEND = None, None
 _OUT_OF_MEMORY = "The mHC CPU kernels could not allocate their scratch memory."
 
 
@@ -23,12 +26,22 @@ def require(rule: Rule, dtype: torch.dtype) -> None:
     library.load(rule, dtype, dtype)
 
 
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
+def _addresses(*items: Tensor | None) -> list[int]:
+    return [0 if item is None else item.data_ptr() for item in items]
 
 
-def _addresses(blend: Blend | None) -> tuple[int, int]:
-    return (0, 0) if blend is None else (blend[0].data_ptr(), blend[1].data_ptr())
+@functools.lru_cache(maxsize=1024)
+def _results(rule: Rule, shape: torch.Size, dtype: torch.dtype) -> tuple[Dense, ...]:
+    """The read, the gates and the statistics of streams."""
+    *tokens, _, width = shape
+    return dense(dtype, *tokens, width), *(dense(torch.float32, *tokens, size) for size in (rule.gates, rule.rows + 1))
+
+
+@functools.lru_cache(maxsize=1024)
+def _gradients(rule: Rule, shape: torch.Size, branch_dtype: torch.dtype) -> tuple[Dense, ...]:
+    """Those of a branch output, its gates and a mixer."""
+    mixer = (rule.rows, rule.streams * shape[-1]), (rule.rows,), (3,)
+    return *_results(rule, shape, branch_dtype)[:2], *(dense(torch.float32, *sizes) for sizes in mixer)
 
 
 def forward(
@@ -42,28 +55,18 @@ def forward(
     blend: Blend | None = None,
 ) -> tuple[Tensor | None, Tensor, Tensor, Tensor]:
     # Decoding calls this once per site and token, and Python is then most of the cost.
-    kernels = library.load(rule, streams.dtype, (streams if branch is None else branch).dtype)
-    *tokens, _, width = streams.shape
-    weight, bias, scale = weight.float(), bias.float(), scale.float()
+    shape, dtype = streams.shape, streams.dtype
+    kernels = library.load(rule, dtype, dtype if branch is None else branch.dtype)
+    mixer = weight.float(), bias.float(), scale.float()
     written = None if branch is None else empty_streams(streams)
-    read = streams.new_empty(*tokens, width)
-    next_gates, statistics = weight.new_empty(*tokens, kernels.gates), weight.new_empty(*tokens, kernels.statistics)
+    read, next_gates, statistics = starmap(empty_on_cpu, _results(rule, shape, dtype))
     call = struct.pack(
         "16q",
         streams.data_ptr(),
-        width if streams.stride(-2) else 0,
-        math.prod(tokens),
-        width,
-        _address(branch),
-        _address(gates),
-        *_addresses(blend),
-        weight.data_ptr(),
-        bias.data_ptr(),
-        scale.data_ptr(),
-        _address(written),
-        read.data_ptr(),
-        next_gates.data_ptr(),
-        statistics.data_ptr(),
+        shape[-1] if streams.stride()[-2] else 0,
+        read.numel() // shape[-1],
+        shape[-1],
+        *_addresses(branch, gates, *(blend or _NO_BLEND), *mixer, written, read, next_gates, statistics),
         torch.get_num_threads(),
     )
     if not kernels.forward(kernels.constants + call):
@@ -85,21 +88,27 @@ def backward(
     rule: Rule,
     blends: Sequence[Blend | None] = (),
 ) -> tuple[Tensor | None, ...]:
-    kernels = library.load(rule, base.dtype, (branches[-1] if branches else base).dtype)
-    *tokens, _, width = base.shape
-    weight, bias, scale = weight.float(), bias.float(), scale.float()
-    d_own = (torch.empty_like(branches[-1]), torch.empty_like(gates[-1])) if branches else (None, None)
-    gradients = empty_streams(base), *d_own, torch.empty_like(weight), torch.empty_like(bias), torch.empty_like(scale)
+    shape, branch_dtype = base.shape, (branches[-1] if branches else base).dtype
+    kernels = library.load(rule, base.dtype, branch_dtype)
+    mixer, forms = (weight.float(), bias.float(), scale.float()), _gradients(rule, shape, branch_dtype)
+    d_own = starmap(empty_on_cpu, forms[:2]) if branches else (None, None)
+    gradients = empty_streams(base), *d_own, *starmap(empty_on_cpu, forms[2:])
     d_blend = tuple(map(torch.empty_like, blends[-1] or ())) if blends else ()
-    given = weight, bias, scale, statistics, d_written, d_read, d_gates
-    fields = [base.data_ptr(), width if base.stride(-2) else 0, math.prod(tokens), width]
-    fields += [0 if item is None else item.data_ptr() for item in (*given, *gradients, *(d_blend or (None, None)))]
-    fields += torch.get_num_threads(), len(branches)
     writes = [0] * (4 * len(branches))
     writes[::4], writes[1::4] = map(Tensor.data_ptr, branches), map(Tensor.data_ptr, gates)
     for index, blend in enumerate(blends):
-        writes[4 * index + 2 : 4 * index + 4] = _addresses(blend)
-    fields += writes
-    if not kernels.backward(kernels.constants + struct.pack(f"{len(fields)}q", *fields)):
+        writes[4 * index + 2 : 4 * index + 4] = _addresses(*(blend or _NO_BLEND))
+    call = struct.pack(
+        f"{21 + len(writes)}q",
+        base.data_ptr(),
+        shape[-1] if base.stride()[-2] else 0,
+        d_read.numel() // shape[-1],
+        shape[-1],
+        *_addresses(*mixer, statistics, d_written, d_read, d_gates, *gradients, *(d_blend or _NO_BLEND)),
+        torch.get_num_threads(),
+        len(branches),
+        *writes,
+    )
+    if not kernels.backward(kernels.constants + call):
         raise MemoryError(_OUT_OF_MEMORY)
     return *gradients, *d_blend

@@ -21,8 +21,6 @@ class Library:
 
     forward: Callable[[bytes], bool]
     backward: Callable[[bytes], bool]
-    gates: int
-    statistics: int
     constants: bytes  # the ``Constants`` of rule.h, with which each call starts
 
 
@@ -59,4 +57,4 @@ def load(rule: Rule, dtype: torch.dtype, branch_dtype: torch.dtype) -> Library:
         kernel.argtypes, kernel.restype = [ctypes.c_char_p], ctypes.c_bool
     floats = rule.norm_eps, rule.pre_eps, rule.post_gain, rule.post_eps, rule.start_eps, rule.sum_eps
     constants = struct.pack("2i6f", rule.iterations, rule.transposed, *floats)
-    return Library(library.mhc_forward, library.mhc_backward, rule.gates, rule.rows + 1, constants)
+    return Library(library.mhc_forward, library.mhc_backward, constants)

@@ -5,6 +5,8 @@ kernel. So when a streams tensor and all its aliases are gone, its buffer passes
 for the next step to write into. It is freed with them: nothing stays allocated once a chain has run.
 """
 
+import functools
+import math
 import weakref
 from collections.abc import Callable
 
@@ -12,7 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mhc_compile.compat.tensors import empty_on_cpu
+
 LEAST_BYTES = 1 << 21
+
+Dense = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # the arguments of ``empty_on_cpu``
 
 
 class _Loan:
@@ -32,11 +38,16 @@ class _Loan:
             heir.spare[self.buffer.nbytes] = self.buffer
 
 
+@functools.lru_cache(maxsize=1024)
+def dense(dtype: torch.dtype, *sizes: int) -> Dense:
+    return sizes, tuple(math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))), dtype
+
+
 def empty_streams(like: Tensor) -> Tensor:
     """A contiguous tensor of this shape and dtype that shares memory with no live tensor."""
     size = like.nbytes
     if size < LEAST_BYTES:
-        return like.new_empty(*like.shape)  # torch parses separate sizes twice as fast
+        return empty_on_cpu(*dense(like.dtype, *like.shape))
     newest = _Loan.newest()
     buffer = None if newest is None else newest.spare.pop(size, None)
     loan = _Loan(like.new_empty(size, dtype=torch.uint8) if buffer is None else buffer)

@@ -11,6 +11,9 @@ from numpy.typing import ArrayLike
 from mhc_compile.tools.measure.step import Step
 
 MOST_ROUNDS = 500
+# CPython keeps frames in chunks of 16 KiB, and maps a new chunk for every call that crosses the end of one. A step
+# whose inner loop lands there takes up to three times as long, so steps are run beneath up to a chunk of frames.
+MOST_DEPTH = 180
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,10 @@ def time_compile(step: Step) -> float:
     return max(0.0, first - second)
 
 
+def _time_beneath(depth: int, step: Step) -> tuple[float, float]:
+    return _time_beneath(depth - 1, step) if depth else time_step(step)
+
+
 def interleave(steps: Mapping[str, Step], seconds: float, rounds: int) -> dict[str, np.ndarray]:
     """``time_step`` of each, as ``[rounds, 2]``, for at least so many seconds and rounds. The order keeps changing."""
     samples: dict[str, list[tuple[float, float]]] = {name: [] for name in steps}
@@ -56,5 +63,5 @@ def interleave(steps: Mapping[str, Step], seconds: float, rounds: int) -> dict[s
         if done >= rounds and time.perf_counter() >= deadline:
             break
         for name in shuffler.permutation(list(steps)):
-            samples[name].append(time_step(steps[name]))
+            samples[name].append(_time_beneath(int(shuffler.integers(MOST_DEPTH)), steps[name]))
     return {name: np.array(times) for name, times in samples.items()}
