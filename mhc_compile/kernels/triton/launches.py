@@ -26,8 +26,17 @@ _Constants = dataclasses.make_dataclass(
 class Launches:
     """Where a launch leaves partial sums, an axis of its grid counts them."""
 
-    def __init__(self, rule: Rule, shape: torch.Size, dtype: torch.dtype, device: torch.device, tf32: bool) -> None:
+    def __init__(
+        self,
+        rule: Rule,
+        shape: torch.Size,
+        dtype: torch.dtype,
+        device: torch.device,
+        tf32: bool,
+        launch: type[Launch] = Launch,
+    ) -> None:
         runtime.require(device)
+        self._launch, self.tf32 = launch, tf32
         self.rule, self.dtype, self.device, self.chip = rule, dtype, device, runtime.chip(device)
         self.leading, self.n, self.width = tuple(shape[:-2]), rule.streams, shape[-1]
         self.tokens, self.rows, self.gates = math.prod(self.leading), rule.rows, rule.gates
@@ -61,7 +70,7 @@ class Launches:
         token_tiles = ceil_div(self.tokens, tile.tokens)
         parts, steps = self._split(ceil_div(self.width, tile.columns), token_tiles, tile.programs)
         groups = max(self.side, min(tile.warps, self.side * tile.columns // 16))  # a dot is at least 16 deep
-        return Launch(
+        return self._launch(
             fused.write_project, (token_tiles, parts), self.tokens, steps,
             **self._sizes, ROWS=self.rows, NP=self.side, BT=tile.tokens, BC=tile.columns, BR=padded(self.rows, 16),
             GROUPS=groups, STAGES=tile.stages, PRECISION=self._precision, PTX=self._ptx, num_warps=tile.warps,
@@ -74,7 +83,7 @@ class Launches:
         readers = ceil_div(self.tokens, tile.tokens) * ceil_div(self.width, tile.columns)
         programs = ceil_div(self.tokens, constants["GT"]) + readers * (self.is_wide or not self.rule.single_pass)
         parts = (self.project if self.is_wide else self.write_project).grid[1]
-        return Launch(
+        return self._launch(
             coefficients.read, (programs,), self.tokens, parts, self.rule.iterations,
             **constants, BT=tile.tokens, BC=tile.columns, num_warps=tile.warps,
         )  # fmt: skip
@@ -87,7 +96,7 @@ class Launches:
     def replay(self) -> Launch:
         tile = tiles.fitted(self._tile("replay"), self.width)
         programs = ceil_div(self.tokens, tile.tokens) * ceil_div(self.width, tile.columns)
-        return Launch(
+        return self._launch(
             fused.replay, (programs,), self.tokens,
             **self._sizes, NP=self.side, BT=tile.tokens, BC=tile.columns, PTX=self._ptx, num_warps=tile.warps,
         )  # fmt: skip
@@ -97,7 +106,7 @@ class Launches:
         constants = self._coefficient_constants()
         warps = 1 if self.side <= 8 and self.rule.mixing != "permutations" else 4  # one warp needs no barrier
         constants["GT"] = max(1, constants["GT"] // 2)
-        return Launch(
+        return self._launch(
             coefficients.coefficient_gradients, (ceil_div(self.tokens, constants["GT"]),),
             self.tokens, self.rule.iterations,
             **constants, PARTS=self.replay_parts, FACTORS=self.factors, num_warps=warps,
@@ -116,7 +125,7 @@ class Launches:
     def _gradients(self, tile: Tile) -> Launch:
         column_tiles = ceil_div(self.width, tile.columns)
         parts, steps = self._split(ceil_div(self.tokens, tile.tokens), column_tiles, tile.programs)
-        return Launch(
+        return self._launch(
             fused.gradients, (column_tiles, parts), self.tokens, steps,
             **self._sizes, ROWS=self.rows, FACTORS=self.factors, NP=self.side, PRECISION=self._precision,
             BT=tile.tokens, BC=tile.columns, BR=padded(self.rows, 16), BG=padded(self.gates),
@@ -129,7 +138,7 @@ class Launches:
             sizes = (3, self.rows, self.rows * width, self.tokens * self.gates * bool(gate_parts))
             spans = (sums.MIXER_SPAN, sums.MIXER_SPAN, sums.WEIGHT_SPAN, sums.GATES_SPAN)
             programs = sum(ceil_div(size, span.value) for size, span in zip(sizes, spans, strict=True))
-            launch = self._sums[weight_parts, gate_parts] = Launch(
+            launch = self._sums[weight_parts, gate_parts] = self._launch(
                 sums.add_partials, (programs,), self.tokens, self.coefficient_gradients.grid[0], weight_parts,
                 WIDTH=width, ROWS=self.rows, GATES=self.gates, GATE_PARTS=gate_parts,
             )  # fmt: skip
@@ -137,7 +146,7 @@ class Launches:
 
     @cached_property
     def wide_replay(self) -> Launch:
-        return Launch(
+        return self._launch(
             wide.replay, (self.tokens * self.replay_parts,), self.tokens,
             **self._sizes, BC=_WIDE_COLUMNS, PRECISION=self._mix_precision, PTX=self._ptx, num_warps=2,
         )  # fmt: skip
@@ -147,7 +156,7 @@ class Launches:
         width, rows = self.n * self.width, min(padded(self.rows, 16), 64)
         programs = ceil_div(self.tokens, _WIDE_PRODUCT["BT"]) * ceil_div(self.rows, rows)
         parts, steps = self._split(ceil_div(width, _WIDE_PRODUCT["BC"]), programs, 2)
-        return Launch(
+        return self._launch(
             wide.project, (programs, parts), self.tokens, steps,
             WIDTH=width, ROWS=self.rows, **self._product | {"BR": rows},
         )  # fmt: skip
@@ -157,7 +166,7 @@ class Launches:
         width = self.n * self.width
         row_tiles, column_tiles = ceil_div(self.rows, _WIDE_PRODUCT["BR"]), ceil_div(width, _WIDE_PRODUCT["BC"])
         parts, steps = self._split(ceil_div(self.tokens, _WIDE_PRODUCT["BT"]), row_tiles * column_tiles, 4)
-        return Launch(
+        return self._launch(
             wide.weight_gradient, (row_tiles, column_tiles, parts), self.tokens, steps,
             WIDTH=width, ROWS=self.rows, FACTORS=self.factors, **self._product,
         )  # fmt: skip
@@ -165,14 +174,14 @@ class Launches:
     @cached_property
     def read_gradient(self) -> Launch:
         grid = (ceil_div(self.tokens, _WIDE_PRODUCT["BT"]) * self.n, ceil_div(self.width, _WIDE_PRODUCT["BC"]))
-        return Launch(
+        return self._launch(
             wide.read_gradient, grid, self.tokens,
             N=self.n, C=self.width, ROWS=self.rows, FACTORS=self.factors, **self._product,
         )  # fmt: skip
 
     @cached_property
     def write_gradients(self) -> Launch:
-        return Launch(
+        return self._launch(
             wide.write_gradients, (self.tokens, ceil_div(self.width, _WIDE_SPAN)),
             **self._sizes, PRECISION=self._mix_precision, BC=_WIDE_COLUMNS // 2, SPAN=_WIDE_SPAN,
             num_warps=1, num_stages=2,

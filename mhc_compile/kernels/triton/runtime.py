@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
@@ -117,3 +119,17 @@ class Launch:
             run(*arguments, *self._rest)
         elif compiled := launch(self.kernel, self.grid, *arguments, *self.sizes, **self.constants):
             self._compiled[kinds] = compiled[(*self.grid, 1, 1)[:3]]
+
+
+class Rehearsal(Launch):
+    """Compiles the kernel, and does not run it."""
+
+    def __call__(self, *arguments: Any) -> None:
+        self.kernel.warmup(*arguments, *self.sizes, grid=self.grid, **self.constants)
+
+
+@contextlib.contextmanager
+def compiling_in_parallel() -> Iterator[None]:
+    """For rehearsals. A kernel that fails to compile raises when it is launched."""
+    with ThreadPoolExecutor() as threads, triton.AsyncCompileMode(threads, ignore_errors=True):
+        yield

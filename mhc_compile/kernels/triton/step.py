@@ -1,11 +1,12 @@
 """One step, forward and backward: its tensors and the order of its launches. ``kernels.reference`` is the contract."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from mhc_compile.compat.tensors import tree_map_only
 from mhc_compile.definition import Blend, Rule
 from mhc_compile.kernels.triton import launches, runtime
 from mhc_compile.kernels.triton.launches import Launches
@@ -14,6 +15,8 @@ MOST_WRITES = 12  # that one launch replays
 # The last sweep redoes up to this many writes itself. Beyond that the first sweep hands it the rebuilt streams,
 # which moves about as much and halves the arithmetic.
 MOST_WRITES_TWICE = 2
+
+_rehearsed: set[tuple[Any, ...]] = set()
 
 
 class _Writes(NamedTuple):
@@ -106,7 +109,38 @@ def backward(
     rule: Rule,
     blends: Sequence[Blend | None] = (),
 ) -> tuple[Tensor | None, ...]:
-    run, writes = _launches(base, rule), _Writes.of(base, branches, gates, blends)
+    run, rest = _launches(base, rule), (weight, bias, scale, statistics, d_written, d_read, d_gates)
+    if (kind := (rule, run.width, run.dtype, run.device, run.tf32)) not in _rehearsed:
+        _rehearsed.add(kind)
+        if not (runtime.INTERPRETED or base.is_meta):
+            _rehearse(run, base, branches, gates, blends, rest)
+    return _backward(run, base, branches, gates, blends, *rest)
+
+
+def _rehearse(run: Launches, *arguments: Any) -> None:
+    """Compile this backward and those of the block's earlier sites, which follow it, all at once."""
+    base, branches, gates, blends, rest = tree_map_only(Tensor, lambda item: item.to("meta"), arguments)
+    dry = Launches(run.rule, base.shape, run.dtype, run.device, run.tf32, runtime.Rehearsal)
+    with runtime.compiling_in_parallel():
+        for count in range(min(len(branches), MOST_WRITES) + 1):
+            _backward(dry, base, branches[:count], gates[:count], blends[:count], *rest)
+
+
+def _backward(
+    run: Launches,
+    base: Tensor,
+    branches: Sequence[Tensor],
+    gates: Sequence[Tensor],
+    blends: Sequence[Blend | None],
+    weight: Tensor,
+    bias: Tensor,
+    scale: Tensor,
+    statistics: Tensor,
+    d_written: Tensor | None,
+    d_read: Tensor,
+    d_gates: Tensor | None,
+) -> tuple[Tensor | None, ...]:
+    rule, writes = run.rule, _Writes.of(base, branches, gates, blends)
     d_branch = branches[-1].new_empty(*d_read.shape) if branches else None
     d_shift = base.new_empty(*d_read.shape) if blends and blends[-1] is not None else None
     only_adds = rule.mixing == "identity" and d_shift is None
