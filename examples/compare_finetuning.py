@@ -30,11 +30,6 @@ def make(batch: int = 2, context: int = 64) -> dict[str, Any]:
         "training": list(training.split(batch)),
         "validation": list(windows[-held:][:: held // 32][:32].split(8)),
         "learning_rate": 1e-4,
-        "variants": {
-            "mhc": {},
-            "fast mixers": {"mixer_learning_rate": 1e-2},
-            "scale 0.1": {"mixer_scale": 0.1},
-            "scale 1": {"mixer_scale": 1.0},
-        },
+        "variants": {"mhc": {}, "fast mixers": {"mixer_learning_rate": 1e-2}},
         "evaluations": 2,
     }

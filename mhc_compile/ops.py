@@ -72,8 +72,8 @@ def _blend(write: Sequence[Tensor], streams: Tensor) -> Blend | None:
     if len(write) == 2:
         return None
     branch, _, factor, shift = write
-    if factor.ndim or shift.shape != branch.shape:
-        raise ValueError(f"A blend needs a 0-dim factor and a shift of shape {tuple(branch.shape)}.")
+    if shift.shape != branch.shape:
+        raise ValueError(f"A blend needs a shift of shape {tuple(branch.shape)}.")
     return factor.to(streams.device, definition.coefficient_dtype(streams.dtype)), shift.to(streams.dtype).contiguous()
 
 
@@ -83,6 +83,8 @@ def as_write(branch: Tensor, gates: Tensor, factor: Tensor | None, shift: Tensor
         if factor is not shift:
             raise ValueError("A blend needs both its factor and its shift.")
         return branch, gates
+    if factor.ndim:
+        raise ValueError("A blend needs a 0-dim factor.")
     return branch, gates, factor, shift
 
 

@@ -33,6 +33,7 @@ def forward(
 
     Returns the written streams (None without a branch), the read, the next gates, and the statistics
     ``[..., rows + 1]`` that spare the backward a projection: ``z``, then the inverse RMS.
+    A path may shift the ``z`` of each softmax by a constant, which changes no coefficient and no gradient.
     """
     written = None
     with definition.without_autocast(streams.device):

@@ -149,7 +149,11 @@ def test_one_step_equals_the_reference(rule, writes, missing):
     streams, gates = torch.randn(17, rule.streams, 37), torch.rand(17, rule.gates)
     step = (streams, *((branch, gates) if writes else (None, None)), *mixer, rule)
     outputs = cpp.forward(*step)
-    assert_near(outputs[1 - writes :], reference.forward(*step)[1 - writes :], 1e-5)
+    expected = reference.forward(*step)
+    if size := {"sinkhorn": rule.streams, "permutations": rule.rows - 2 * rule.streams}.get(rule.mixing):
+        softmaxes = expected[3][:, 2 * rule.streams : -1].unflatten(1, (-1, size))
+        softmaxes -= softmaxes[..., -1:].clone()
+    assert_near(outputs[1 - writes :], expected[1 - writes :], 1e-5)
 
     d_written = None if "d_written" in missing else torch.randn_like(streams)
     d_gates = None if "d_gates" in missing else torch.randn_like(gates)
@@ -214,6 +218,16 @@ def test_any_layout_gives_the_values_of_a_packed_copy(layout):
 
 def test_no_tokens():
     check_chain("cpp", tokens=(2, 0))
+
+
+@pytest.mark.parametrize("width", [37, 600])
+def test_a_token_has_the_same_bits_in_a_batch_of_any_size(width):
+    _, (branch,), (mixer, _) = random_chain(tokens=(39,), width=width, sites=1)
+    step = torch.randn(39, 4, width), branch, torch.rand(39, 20)
+    whole = cpp.forward(*step, *mixer, Rule())
+    for count in (1, 6, 17):
+        part = cpp.forward(*(tensor[-count:] for tensor in step), *mixer, Rule())
+        assert_same_bits(part, [tensor[-count:] for tensor in whole])
 
 
 def test_runs_give_identical_bits_from_any_python_thread():

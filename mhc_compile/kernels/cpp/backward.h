@@ -37,6 +37,8 @@ struct BackwardCall {
   bool needs_before() const { return MIXES || d_shift; }
 };
 
+typedef float Column __attribute__((vector_size(N <= 4 ? 16 : N <= 8 ? 32 : 64)));  // of a mixing matrix
+
 class Backward {
  public:
   float* d_weight;  // in panels
@@ -64,7 +66,10 @@ class Backward {
       for (int t = 0; t < count; t++) rebuild_token(first + t, t);
       for (int t = 0; t < count; t += LANES) coefficients_backward(first + t, t, lesser(LANES, count - t));
       project_backward(count, weight, inputs_after({first, first + count}, tokens.end));
-      for (int t = 0; t < count; t++) write_backward(first + t, t);
+      for (int t = 0; t < count; t++) {
+        if (call.d_written && !call.d_shift) write_backward<true>(first + t, t);
+        else write_backward<false>(first + t, t);
+      }
     }
     finish_uncached_stores();
   }
@@ -100,33 +105,34 @@ class Backward {
 
   // The first `count` writes to a token as one, by multiplying their matrices from the last to the first.
   Writes compose(int64_t token, int64_t count, float* res) {
-    float product[N][N] = {}, factor = 1;
+    Column product[N] = {};  // by its columns
+    float factor = 1;
     int64_t blends = 0;
-    for (int i = 0; i < N; i++) product[i][i] = 1;
+    UNROLL for (int i = 0; i < N; i++) product[i][i] = 1;
+    auto times = [&](const float* factors, int stride) INLINE_LAMBDA {
+      Column total = {};
+      UNROLL for (int j = 0; j < N; j++) total += product[j] * factors[j * stride];
+      return total;
+    };
     for (int64_t k = count - 1; k >= 0; k--) {
       const float* gates = call.saved(k).gates + token * GATES;
       branches[k] = call.saved(k).branch + token * width;
-      for (int i = 0; i < N; i++) {
-        float post = MIXES ? 0 : gates[i], row[N] = {};
-        if constexpr (MIXES) {
-          for (int j = 0; j < N; j++) {
-            post += product[i][j] * gates[j];
-            UNROLL for (int l = 0; l < N; l++) row[l] += product[i][j] * gates[N + j * N + l];
-          }
-          memcpy(product[i], row, sizeof row);
-        }
-        posts[k * N + i] = factor * post;
+      Column post = factor * times(gates, 1), next[N], share = {};
+      memcpy(posts + k * N, &post, N * sizeof(float));
+      if constexpr (MIXES) {
+        UNROLL_STREAMS for (int j = 0; j < N; j++) next[j] = times(gates + N + j, N);
+        UNROLL for (int j = 0; j < N; j++) product[j] = next[j];
       }
       if (!call.saved(k).shift) continue;
-      for (int i = 0; i < N; i++) {
-        float share = 0;
-        for (int j = 0; j < N; j++) share += product[i][j];
-        shares[blends * N + i] = factor * share;
-      }
+      UNROLL for (int j = 0; j < N; j++) share += product[j];
+      share *= factor;
+      memcpy(shares + blends * N, &share, N * sizeof(float));
       shifts[blends++] = call.saved(k).shift + token * width;
       factor *= *call.saved(k).factor;
     }
-    memcpy(res, product, sizeof product);
+    UNROLL_STREAMS for (int i = 0; i < N; i++) {
+      UNROLL for (int j = 0; j < N; j++) res[i * N + j] = product[j][i];
+    }
     return {res, posts, branches, count, shares, shifts, blends, factor};
   }
 
@@ -206,10 +212,9 @@ class Backward {
     for (int64_t panel = 0; panel < panels; panel++) {
       float* streams = after.data + panel * PANEL;
       for (int row = 0; row < rows; row += BLOCK) {
-        Vec out[BLOCK][PANEL_VECTORS], *sums = (Vec*)(d_weight + panel * PANEL_SIZE + row * PANEL);
-        UNROLL for (int k = 0; k < BLOCK * PANEL_VECTORS; k++) out[k / PANEL_VECTORS][k % PANEL_VECTORS] = sums[k];
+        Vec out[BLOCK][PANEL_VECTORS] = {}, *sums = (Vec*)(d_weight + panel * PANEL_SIZE + row * PANEL);
         add_products<1, PANEL_ROWS>(out, &d_raw[0][row], streams, stride, count, ahead.take(count));
-        UNROLL for (int k = 0; k < BLOCK * PANEL_VECTORS; k++) sums[k] = out[k / PANEL_VECTORS][k % PANEL_VECTORS];
+        UNROLL for (int k = 0; k < BLOCK * PANEL_VECTORS; k++) sums[k] += out[k / PANEL_VECTORS][k % PANEL_VECTORS];
       }
       for (int t = 0; t < count; t += BLOCK) {
         Vec out[BLOCK][PANEL_VECTORS];
@@ -227,6 +232,8 @@ class Backward {
   }
 
   // Completes D and takes it back through the write. A lone read has none, so there D is the result.
+  // USUAL, for a site that is continued and has no blend, takes those two tests out of the loop.
+  template <bool USUAL>
   NOINLINE void write_backward(int64_t token, int t) {
     int64_t width = this->width, stride = after.stream_stride;
     float* d_after = after.token(t);
@@ -236,7 +243,7 @@ class Backward {
     bool uncached = call.base.pass_caches_by(call.d_streams);
     auto complete = [&](int i, int64_t column, auto step) INLINE_LAMBDA {
       Vec d = load(d_after + i * stride + column) + pre[t][i] * step.get(d_read + column);
-      return d_written ? d + step.get(d_written + i * width + column) : d;
+      return USUAL || d_written ? d + step.get(d_written + i * width + column) : d;
     };
     if (!call.write_count) {
       for (int i = 0; i < N; i++)
@@ -255,7 +262,7 @@ class Backward {
       res = scaled;
     }
     constexpr bool DOTS_FIT = MIXES && N * N + 3 * N <= REGISTERS;  // beside the rest of the loop
-    bool keeps_d = DOTS_FIT ? own.shift != nullptr : call.needs_before();
+    bool keeps_d = (MIXES && !DOTS_FIT) || (!USUAL && own.shift);
     const float* streams = before.token(t);
     Branch* d_branch = call.d_branch + token * width;
     Vec d_gates[GATES] = {}, d_post[N] = {}, d_res[N][N] = {};

@@ -12,6 +12,7 @@
 #pragma once
 
 #include "coefficients.h"
+#include "free_rows.h"
 #include "streams.h"
 
 // In the order that __init__.py packs them.
@@ -29,7 +30,8 @@ class Forward {
  public:
   Forward(const ForwardCall& call, Scratch& scratch)
       : call(call), width(call.streams.width), tile(scratch, lesser(TILE, call.streams.tokens), width) {
-    projection = scratch.take<Vec>(TILE * ROWS);
+    projection = scratch.take<Vec>(TILE * FREE_ROWS);
+    packed = scratch.take<float>(keeps_packed ? FREE_ROWS * N * tile.stream_stride : GROUP * CHUNK);
   }
 
   void run(Range tokens) {
@@ -44,7 +46,7 @@ class Forward {
       ahead.add(call.own.shift, width, next);
 
       for (int t = 0; t < count; t++) write_token(first + t, t);
-      project(first, count, ahead);
+      project(first, count, first == tokens.begin, ahead);
       for (int t = 0; t < count; t += LANES) find_coefficients(first + t, t, lesser(LANES, count - t));
       for (int t = 0; t < count; t++) read_token(first + t, t);
     }
@@ -52,10 +54,15 @@ class Forward {
   }
 
  private:
+  static constexpr int TOKENS = 4, CHUNK = 512;
+  static constexpr int GROUPS = divide_up(FREE_ROWS, REGISTERS == 32 ? 6 : 3), GROUP = divide_up(FREE_ROWS, GROUPS);
+
   const ForwardCall& call;
   int64_t width;
   Tile tile;
-  Vec* projection;  // [TILE, ROWS], not yet summed over lanes
+  Vec* projection;  // [TILE, FREE_ROWS], not yet summed over lanes
+  float* packed;    // the weight in the order of its use, from the thread's first tile on
+  bool keeps_packed = call.streams.tokens > TILE;  // a lone tile needs only the part in use
   bool deferred = false;  // X' leaves for memory during the projection, whose arithmetic hides that
   float inverse_rms[TILE], pre[TILE][N];
 
@@ -85,33 +92,41 @@ class Forward {
     inverse_rms[t] = 1 / __builtin_sqrtf(sum(squares[0]) / (N * width) + call.rule.norm_eps);
   }
 
+  // The free rows from `row` on, under these columns of the weight, a vector of each in turn.
+  template <int COUNT>
+  NOINLINE void pack(float* out, int row, const float* weight, int64_t columns) {
+    along<1>(columns, false, [&](int64_t column, auto step) INLINE_LAMBDA {
+      UNROLL for (int k = 0; k < COUNT; k++)
+        store(out + column * COUNT + k * LANES, free_weight(weight + column, N * width, row + k, step));
+    });
+  }
+
   // A chunk of a few rows stays in the first-level cache while the tile's tokens pass by it.
-  NOINLINE void project(int64_t first, int count, Prefetcher& ahead) {
-    constexpr int TOKENS = 4, GROUP = REGISTERS == 32 ? 6 : 3, LONE_GROUP = 8, CHUNK = 512;
-    constexpr int GROUPS = divide_up(ROWS, GROUP);
+  NOINLINE void project(int64_t first, int count, bool packs, Prefetcher& ahead) {
     int grouped = count - count % TOKENS;
-    memset(projection, 0, count * ROWS * sizeof(Vec));
+    float* weight = packed;
+    memset(projection, 0, count * FREE_ROWS * sizeof(Vec));
     ahead.spread_over(N * divide_up(width, LANES) * (TILE / TOKENS) * GROUPS);
     for (int i = 0; i < N; i++)
       for (int64_t column = 0; column < width; column += CHUNK) {
-        int64_t chunk = lesser(CHUNK, width - column);
+        int64_t chunk = lesser(CHUNK, width - column), padded = round_up(chunk, LANES);
         auto kept = [&](int t) { return tile.token(t) + i * tile.stream_stride + column; };
         auto outflow = [&](int t) { return Outflow{call.written + ((first + t) * N + i) * width + column, kept(t)}; };
-        auto add = [&](int t, auto tokens, int row, auto rows, auto... beside) INLINE_LAMBDA {
-          add_dots<decltype(tokens)::VALUE, decltype(rows)::VALUE>(
-              projection + t * ROWS + row, ROWS, kept(t), tile.token_stride,
-              call.mixer.weight + (row * N + i) * width + column, N * width, chunk, beside...);
-        };
-        in_groups<ROWS, GROUP>([&](int row, auto rows) INLINE_LAMBDA {
-          for (int t = 0; t < grouped; t += TOKENS) {
-            Trickle trickle = ahead.take(chunk / LANES);
-            int turn = row / GROUP;
-            if (HAS_UNCACHED_STORES && deferred && turn < TOKENS) add(t, Count<TOKENS>{}, row, rows, trickle, outflow(t + turn));
-            else add(t, Count<TOKENS>{}, row, rows, trickle);
+        in_groups<FREE_ROWS, GROUP>([&](int row, auto rows) INLINE_LAMBDA {
+          constexpr int COUNT = decltype(rows)::VALUE;
+          auto add = [&](int t, auto tokens, auto... beside) INLINE_LAMBDA {
+            add_dots<decltype(tokens)::VALUE, COUNT, COUNT>(projection + t * FREE_ROWS + row, FREE_ROWS, kept(t),
+                                                            tile.token_stride, weight, LANES, padded, beside...);
+          };
+          if (packs) pack<COUNT>(weight, row, call.mixer.weight + i * width + column, chunk);
+          for (int t = 0, turn = row / GROUP; t < grouped; t += TOKENS) {
+            Trickle trickle = ahead.take(padded / LANES);
+            if (HAS_UNCACHED_STORES && deferred && turn < TOKENS) add(t, Count<TOKENS>{}, trickle, outflow(t + turn));
+            else add(t, Count<TOKENS>{}, trickle);
           }
+          for (int t = grouped; t < count; t++) add(t, Count<1>{});
+          if (keeps_packed) weight += COUNT * padded;
         });
-        for (int t = grouped; t < count; t++)
-          in_groups<ROWS, LONE_GROUP>([&](int row, auto rows) INLINE_LAMBDA { add(t, Count<1>{}, row, rows); });
         for (int t = 0; deferred && t < count; t++)
           if (t >= grouped || t % TOKENS >= GROUPS) outflow(t).finish(chunk);
       }
@@ -120,8 +135,9 @@ class Forward {
   NOINLINE void find_coefficients(int64_t token, int t, int count) {
     float* statistics = call.statistics + token * STATISTICS;
     for (int k = 0; k < count; k++) {
-      for (int row = 0; row < ROWS; row++)
-        statistics[k * STATISTICS + row] = sum(projection[(t + k) * ROWS + row]) * inverse_rms[t + k];
+      memset(statistics + k * STATISTICS, 0, ROWS * sizeof(float));
+      UNROLL for (int row = 0; row < FREE_ROWS; row++)
+        statistics[k * STATISTICS + free_row(row)] = sum(projection[(t + k) * FREE_ROWS + row]) * inverse_rms[t + k];
       statistics[k * STATISTICS + ROWS] = inverse_rms[t + k];
     }
     Vec z[ROWS], lanes[GATES];

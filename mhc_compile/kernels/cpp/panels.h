@@ -1,21 +1,11 @@
 // The weight and its gradient as the backward's two matrix products hold them.
 //
-// A panel is [PANEL_ROWS, PANEL]: the weight under a few columns of a Tile's token. Both products then walk
+// A panel is [PANEL_ROWS, PANEL]: the free rows under a few columns of a Tile's token. Both products then walk
 // memory in order, BLOCK rows or tokens at a time.
-//
-// The gradient of a softmax's logits sums to zero, so the last row of each softmax is left out of the products.
-// The others, its *free* rows, hold their weight less that row's, and its gradient is minus the sum of theirs.
 #pragma once
 
-#include "rule.h"
+#include "free_rows.h"
 #include "runtime.h"
-
-constexpr int SOFTMAXES = MIXING == Mixing::sinkhorn ? N : MIXING == Mixing::permutations ? 1 : 0;
-constexpr int SOFTMAX_SIZE = LOGITS / greater(SOFTMAXES, 1);
-constexpr int PLAIN_ROWS = ROWS - SOFTMAXES * SOFTMAX_SIZE, FREE_ROWS = ROWS - SOFTMAXES;
-
-// The weight's row that is a panel's k-th.
-constexpr int free_row(int k) { return k < PLAIN_ROWS ? k : k + (k - PLAIN_ROWS) / greater(SOFTMAX_SIZE - 1, 1); }
 
 constexpr int BLOCK = 4, PANEL_VECTORS = REGISTERS == 32 ? 4 : 3, PANEL = PANEL_VECTORS * LANES;
 constexpr int PANEL_ROWS = round_up(FREE_ROWS, BLOCK), PANEL_SIZE = PANEL_ROWS * PANEL;
@@ -35,12 +25,8 @@ INLINE void along_panels(Range panels, int64_t width, Body body) {
 
 inline void pack_weight(float* packed, const float* weight, Range panels, int64_t width) {
   along_panels(panels, width, [&](int64_t to, int64_t from, Edge step) {
-    auto row_at = [&](int row) { return step.get(weight + row * N * width + from); };
-    for (int row = 0; row < PLAIN_ROWS; row++) store(packed + to + row * PANEL, row_at(row));
-    for (int softmax = 0; softmax < SOFTMAXES; softmax++) {
-      int first = PLAIN_ROWS + softmax * SOFTMAX_SIZE, last = first + SOFTMAX_SIZE - 1;
-      for (int row = first; row < last; row++) store(packed + to + (row - softmax) * PANEL, row_at(row) - row_at(last));
-    }
+    UNROLL for (int k = 0; k < FREE_ROWS; k++)
+      store(packed + to + k * PANEL, free_weight(weight + from, N * width, k, step));
   });
 }
 

@@ -153,17 +153,17 @@ INLINE void write(const T* streams, int64_t stride, Writes writes, int64_t width
   else write_columns<MATRIX, false>(streams, stride, writes, width, sink);
 }
 
-// sums[a·sums_stride + b] += Σ left[a]·right[b], lane by lane, over A padded rows and B rows of `width` values.
+// sums[a·sums_stride + b] += Σ left[a]·right[b], lane by lane, over A and B rows of whole vectors.
+// The vectors of a right row lie PACE vectors apart.
 // Each of `beside`, a Trickle or an Outflow, takes a step at each vector.
-template <int A, int B, class... Beside>
+template <int A, int B, int PACE = 1, class... Beside>
 INLINE void add_dots(Vec* sums, int sums_stride, const float* left, int64_t left_stride, const float* right,
                      int64_t right_stride, int64_t width, Beside... beside) {
   Vec dots[A][B] = {};
-  int64_t column = 0;
-  for (; column + LANES <= width; column += LANES) {
+  for (int64_t column = 0; column < width; column += LANES) {
     (beside.step(), ...);
     Vec in[B];
-    UNROLL for (int b = 0; b < B; b++) in[b] = load(right + b * right_stride + column);
+    UNROLL for (int b = 0; b < B; b++) in[b] = load(right + b * right_stride + column * PACE);
     UNROLL for (int a = 0; a < A; a++) {
       Vec x = load(left + a * left_stride + column);
       UNROLL for (int b = 0; b < B; b++) dots[a][b] += x * in[b];
@@ -171,11 +171,6 @@ INLINE void add_dots(Vec* sums, int sums_stride, const float* left, int64_t left
   }
   UNROLL for (int a = 0; a < A; a++) {
     UNROLL for (int b = 0; b < B; b++) sums[a * sums_stride + b] += dots[a][b];
-  }
-  if (column == width) return;
-  for (int b = 0; b < B; b++) {
-    Vec in = Edge{int(width - column)}.get(right + b * right_stride + column);
-    for (int a = 0; a < A; a++) sums[a * sums_stride + b] += load(left + a * left_stride + column) * in;
   }
 }
 
