@@ -37,5 +37,5 @@ $(VENV)/.base: pyproject.toml | $(BIN)/python
 	touch $@
 
 $(VENV)/.test $(VENV)/.lint: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --editable ".[$(subst .,,$(@F))]"
+	$(BIN)/pip install --quiet $(INSTALL_FLAGS) --editable ".[$(subst .,,$(@F))]"
 	touch $@
