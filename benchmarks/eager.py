@@ -23,10 +23,11 @@ def step(setting: Setting) -> Result:
     layers, tokens, width = setting.size((6, 1024, 768), (1, 16, 16))
     workload = contestants.gpt(setting, layers, (1, tokens), width)
     builds = {PLAIN: lambda: workload.step(workload.model, workload.model), EAGER: workload.eager}
-    run = race(setting, builds, 40, 13)
+    run = race(setting, builds, 40, 13, with_memory=True)
     figures = [
         Figure.of("Time against the plain eager model", run.total(EAGER) / run.total(PLAIN), "×", at_most=1.1),
         Figure.of("The plain eager model", 1000 * run.total(PLAIN), " ms"),
+        *run.peaks(),
     ]
     return Result(
         f"Eager GPT step, C = {width}, {tokens} tokens, {layers} layers", figures, rounds=len(run.times[EAGER])

@@ -76,7 +76,7 @@ def cpu_blended_step(setting: Setting) -> Result:
     ordinary = contestants.gpt(setting, layers, (1, tokens), width)
     blended = Workload(setting, models.BlendedGPT(layers, width, tokens), ordinary.args)
     builds = {PLAIN: ordinary.plain, OURS: ordinary.ours, "blended": blended.plain, "blended, ours": blended.ours}
-    run = race(setting, builds, 120, 21)
+    run = race(setting, builds, 120, 21, with_memory=True)
     usual, own = (
         percent_over(run.total(ours), run.total(plain)) for plain, ours in ((PLAIN, OURS), ("blended", "blended, ours"))
     )
@@ -86,6 +86,7 @@ def cpu_blended_step(setting: Setting) -> Result:
         ),
         Figure.of("Time over the plain model, with blends", own, "%"),
         Figure.of("Time over the plain model, without", usual, "%"),
+        *run.peaks(PLAIN, OURS),
     ]
     return Result(f"GPT step with blends, C = {width}, {tokens} tokens, {layers} layers", figures, rounds=len(own))
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from mhc_compile import eager_ops, kernels
+from mhc_compile import eager_ops, kernels, ops
 from mhc_compile.compat import modes, tensors
 from mhc_compile.errors import MHCError
 from mhc_compile.model import mixers
@@ -19,6 +19,11 @@ def _choose(requested: str, device: torch.device, dtype: torch.dtype) -> str:
 def _is_exporting() -> bool:
     """The Dynamo of torch 2.11 answers True for any compile, if it is asked directly."""
     return torch.compiler.is_exporting()
+
+
+@torch.compiler.assume_constant_result
+def _digest() -> str:
+    return ops.source_digest()
 
 
 class HyperConnection(nn.Module):
@@ -71,9 +76,9 @@ class HyperConnection(nn.Module):
             # Without ".default": the passes look for that overload, and so leave these calls as they are.
             settings = self._rule_text, path
             if not write:
-                hidden, following, _ = torch.ops.mhc.read(streams, *mixer, *settings)
+                hidden, following, _ = torch.ops.mhc.read(streams, *mixer, *settings, digest=_digest())
                 return streams, hidden, following
-            return torch.ops.mhc.write_read(streams, *write, *mixer, [], *settings)[:3]
+            return torch.ops.mhc.write_read(streams, *write, *mixer, [], *settings, digest=_digest())[:3]
         plain = not _is_exporting() and not modes.is_transformed()
         path = path if plain and all(map(tensors.is_concrete, (streams, *write, *mixer))) else "definition"
         if branch is None or gates is None:

@@ -10,10 +10,12 @@ A write may start with a *blend*, which makes each stream ``factor·Xᵢ + shift
 """
 
 import functools
+import hashlib
 import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -217,7 +219,18 @@ def step(way: Kernels, inputs: Sequence[Tensor], replay: Sequence[Tensor], rule:
     return tuple(way.forward(inputs, rule, path))
 
 
-def _read(streams: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, rule: str, path: str) -> Three:
+@functools.cache
+def source_digest() -> str:
+    """Inductor's caches key on a graph, which names ``read`` and ``write_read`` but shows nothing of what they do.
+
+    The backend adds this to the key. Under any other, it goes into the graph as their ``digest``.
+    """
+    return hashlib.sha256(Path(__file__).read_bytes()).hexdigest()
+
+
+def _read(
+    streams: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, rule: str, path: str, *, digest: str | None = None
+) -> Three:
     """The read, the next write's gates, and statistics for the backward."""
     return step(_DISPATCHED, (streams, weight, bias, scale), (), rule, path)
 
@@ -234,6 +247,8 @@ def _write_read(
     path: str,
     factor: Tensor | None = None,
     shift: Tensor | None = None,
+    *,
+    digest: str | None = None,
 ) -> Four:
     """The written streams, then what ``read`` returns for them."""
     inputs = (streams, weight, bias, scale, *as_write(branch, gates, factor, shift))

@@ -19,6 +19,7 @@ from mhc_compile.passes.elements import Ref, sizes
 from mhc_compile.passes.recompute import STEP, Scheduled
 from mhc_compile.passes.spelled import Read, Write
 from mhc_compile.passes.spelled_gates import Row
+from mhc_compile.passes.streams import laid_out, memory_order
 
 
 def lower(found: Detection, tuning: Tuning) -> fx.Graph:
@@ -87,10 +88,7 @@ class _Lowering:
                     for size, hint in zip(shape, sizes(node), strict=True)
                 ]
             )
-        order = sorted(range(example.ndim), key=lambda dim: -(tensors.hint(example.stride(dim)) or 0))
-        value = value.permute(order) if order != sorted(order) else value
-        value = value.to(example.dtype).contiguous()
-        value = value.permute([order.index(dim) for dim in range(example.ndim)]) if order != sorted(order) else value
+        value = laid_out(value.to(example.dtype), memory_order(example))
         value.node.meta["example_value"] = example
         return value.node
 

@@ -74,12 +74,23 @@ def like(value: Operand, dtype: torch.dtype, axis: int, example: Tensor) -> Oper
     if dtype != example.dtype:
         value = value.to(example.dtype)
     value = value if axis == -1 else value.movedim(-1, axis)
-    rank, strides = example.ndim, [tensors.hint(stride) for stride in example.stride()]
+    rank, order = example.ndim, memory_order(example)
     wide = [dim for dim, size in enumerate(example.shape) if tensors.hint(size) != 1]
-    order = sorted(range(rank), key=lambda dim: dim if None in strides else -(strides[dim] or 0))
     if [dim for dim in order if dim in wide] == sorted(wide, key=lambda dim: dim == rank + axis):
         return value
-    return value.permute(order).contiguous().permute([order.index(dim) for dim in range(rank)])
+    return laid_out(value, order)
+
+
+def memory_order(example: Tensor) -> list[int]:
+    """The axes from the outermost in memory to the innermost."""
+    strides = [tensors.hint(stride) for stride in example.stride()]
+    return sorted(range(example.ndim), key=lambda dim: dim if None in strides else -(strides[dim] or 0))
+
+
+def laid_out(value: Operand, order: list[int]) -> Operand:
+    if order == sorted(order):
+        return value.contiguous()
+    return value.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])
 
 
 class Weaver(abc.ABC):

@@ -143,6 +143,9 @@ for rounds in (1, 20):
         parameter.data.normal_()
     torch.compile(function, backend="mhc")(x).backward(x)
     print(layer.mhc0_bias.grad.sum().item())
+mixer = mhc_compile.HyperConnection(8, 0)
+torch.compile(mixer)(torch.randn(3, 4, 8))[1].backward(x)
+print(mixer.bias.grad.sum().item())
 """
 
     def gradients():

@@ -1,11 +1,9 @@
 """One Dynamo graph from capture to callable: detect, match with the plan, rewrite, compile."""
 
 import functools
-import hashlib
 import re
 import threading
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -35,12 +33,6 @@ from mhc_compile.runtime.stack import Context
 Compiler = Callable[[fx.GraphModule, list[Any]], Callable[..., Any]]
 
 _pending = threading.local()  # what a graph's guard has just found, for the run that follows it
-
-
-@functools.cache
-def _cache_tag() -> str:
-    """Inductor's caches key on the graph, which names our ops but does not show their backward."""
-    return "mhc" + hashlib.sha256(Path(ops.__file__).read_bytes()).hexdigest()
 
 
 class Compilation:
@@ -174,7 +166,7 @@ class Compilation:
         for node, value in list(zip(placeholders, inputs, strict=True))[len(examples) :]:
             node.meta["example_value"] = value
         inductor.inherit_from_dynamo(module, self.before, layout.split_inputs(placeholders)[1])
-        with inductor.cache_tag(_cache_tag()):
+        with inductor.cache_tag(ops.source_digest()):
             return compiler(module, inputs)
 
     def _arrival_examples(self, arrival: Arrival) -> list[Tensor]:
