@@ -46,7 +46,8 @@ class Forward {
       ahead.add(call.own.shift, width, next);
 
       for (int t = 0; t < count; t++) write_token(first + t, t);
-      project(first, count, first == tokens.begin, ahead);
+      if (call.streams.tokens == 1) project_alone();
+      else project(first, count, first == tokens.begin, ahead);
       for (int t = 0; t < count; t += LANES) find_coefficients(first + t, t, lesser(LANES, count - t));
       for (int t = 0; t < count; t++) read_token(first + t, t);
     }
@@ -54,7 +55,7 @@ class Forward {
   }
 
  private:
-  static constexpr int TOKENS = 4, CHUNK = 512;
+  static constexpr int TOKENS = 4, LONE_GROUP = 8, CHUNK = 512;
   static constexpr int GROUPS = divide_up(FREE_ROWS, REGISTERS == 32 ? 6 : 3), GROUP = divide_up(FREE_ROWS, GROUPS);
 
   const ForwardCall& call;
@@ -99,6 +100,25 @@ class Forward {
       UNROLL for (int k = 0; k < COUNT; k++)
         store(out + column * COUNT + k * LANES, free_weight(weight + column, N * width, row + k, step));
     });
+  }
+
+  // The same sums as `project` makes, for a call whose one token would not repay the packing.
+  NOINLINE void project_alone() {
+    memset(projection, 0, FREE_ROWS * sizeof(Vec));
+    for (int i = 0; i < N; i++)
+      for (int64_t start = 0; start < width; start += CHUNK) {
+        const float* kept = tile.token(0) + i * tile.stream_stride + start;
+        const float* weight = call.mixer.weight + i * width + start;
+        in_groups<FREE_ROWS, LONE_GROUP>([&](int row, auto rows) INLINE_LAMBDA {
+          constexpr int COUNT = decltype(rows)::VALUE;
+          Vec dots[COUNT] = {};
+          along<1>(lesser(CHUNK, width - start), false, [&](int64_t column, auto step) INLINE_LAMBDA {
+            UNROLL for (int k = 0; k < COUNT; k++)
+              dots[k] += load(kept + column) * free_weight(weight + column, N * width, row + k, step);
+          });
+          UNROLL for (int k = 0; k < COUNT; k++) projection[row + k] += dots[k];
+        });
+      }
   }
 
   // A chunk of a few rows stays in the first-level cache while the tile's tokens pass by it.
