@@ -60,7 +60,7 @@ def _use_idle_driver(library: str) -> None:
 
 def _step(streams: torch.Tensor, branch: torch.Tensor, mixer: list[torch.Tensor], sites: int) -> list[float]:
     """The seconds that a chain's ops take forward and backward, called as a compiled graph calls them."""
-    how, forward, backward = (Rule().text, "triton"), torch.ops.mhc.forward.default, torch.ops.mhc.backward.default
+    how, forward, backward = (Rule().text, "triton"), torch.ops.mhc.forward.directly, torch.ops.mhc.backward.directly
     start = time.perf_counter()
     read, gates, statistics = forward([streams, *mixer], *how)
     for _ in range(sites):

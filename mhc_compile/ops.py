@@ -22,7 +22,7 @@ import torch
 from torch import Tensor
 
 from mhc_compile import definition, kernels
-from mhc_compile.compat import tensors
+from mhc_compile.compat import inductor, tensors
 from mhc_compile.definition import Blend, Rule
 from mhc_compile.errors import MHCError
 
@@ -272,6 +272,7 @@ def _define(name: str, function: Callable[..., Any], fake: Callable[..., Any] | 
     if fake is not None:
         _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
         torch.library.register_fake(f"mhc::{name}", fake, lib=_library)
+        inductor.call_directly(getattr(torch.ops.mhc, name).default, function)
     return getattr(torch.ops.mhc, name).default
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from mhc_compile import HyperConnection
 from mhc_compile.compat import checkpointing, dynamo, frames, inductor, modes, modules, tensors
 from mhc_compile.runtime import stack
 from tests.models import Block
@@ -208,3 +209,17 @@ def test_the_quick_allocation_is_an_ordinary_one(inference):
         tensor = tensors.empty_on_cpu((2, 3), (3, 1), torch.bfloat16)
     assert (tensor.shape, tensor.dtype, tensor.device.type) == ((2, 3), torch.bfloat16, "cpu")
     assert tensor.is_contiguous() and tensor.is_inference() == inference
+
+
+@pytest.mark.inductor
+def test_inductors_code_calls_the_kernels_directly_and_a_profile_names_them(monkeypatch):
+    monkeypatch.setattr(torch._inductor.config, "fx_graph_cache", False)
+    calls = []
+    for op in (torch.ops.mhc.forward, torch.ops.mhc.backward):
+        monkeypatch.setattr(op, "directly", lambda *args, op=op, run=op.directly: calls.append(op) or run(*args))
+    model, x = torch.compile(HyperConnection(8, 0)), torch.randn(3, 4, 8)
+    model(x)[1].sum().backward()
+    assert calls == [torch.ops.mhc.forward, torch.ops.mhc.backward]
+    with torch.profiler.profile() as profile:
+        model(x)[1].sum().backward()
+    assert [event.name for event in profile.events() if "mhc::" in event.name] == ["mhc::forward", "mhc::backward"]

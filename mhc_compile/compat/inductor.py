@@ -10,6 +10,7 @@ from torch import fx
 from torch._dynamo.backends.distributed import DDPOptimizer
 from torch._guards import TracingContext
 from torch._inductor import config, list_mode_options
+from torch._inductor.codegen.custom_extern_kernel_codegen import CUSTOM_EXTERN_KERNEL_CODEGEN, CustomCodegen
 
 Compiler = Callable[[fx.GraphModule, list[Any]], Callable[..., Any]]
 
@@ -33,6 +34,22 @@ def cache_tag(tag: str) -> AbstractContextManager[Any]:
     """Inside, ``tag`` joins the keys of compiled graphs, for what a graph does not show."""
     keys: Any = torch.compiler.config
     return keys.patch(cache_key_tag=keys.cache_key_tag + tag)
+
+
+def call_directly(op: Any, function: Callable[..., Any]) -> None:
+    """Have Inductor's code call an op's Python function without the dispatcher. A profile still shows the op."""
+    name, path, record = op.name(), f"torch.ops.{op.overloadpacket}", torch._C._profiler._RecordFunctionFast
+
+    def directly(*args: Any) -> Any:
+        with record(name):
+            return function(*args)
+
+    def generate(node: Any, writeline: object) -> None:
+        node.python_kernel_name = f"{path}.directly"
+        torch._inductor.virtualized.V.graph.wrapper_code.generate_fallback_kernel(node)
+
+    op.overloadpacket.directly = directly
+    CUSTOM_EXTERN_KERNEL_CODEGEN[f"{path}.default"] = CustomCodegen(python=generate)
 
 
 def is_compiled_backward(node: object) -> bool:
