@@ -230,6 +230,19 @@ def test_a_token_has_the_same_bits_in_a_batch_of_any_size(width):
         assert_same_bits(part, [tensor[-count:] for tensor in whole])
 
 
+@pytest.mark.parametrize("width", [512, 528])  # 16-bit rows of the second are not whole cache lines
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_16_bit_results_that_pass_the_caches_by_have_the_same_bits(dtype, width):
+    def run(streams, branch, gates):
+        outputs = written, read, following, statistics = cpp.forward(streams, branch, gates, *mixer, Rule())
+        gradients = cpp.backward(streams, [branch], [gates], *mixer, statistics, written, read, following, Rule())
+        return [tensor[-23:] for tensor in (*outputs, *gradients[:3])]
+
+    _, (branch,), (mixer, _) = random_chain(tokens=(1031,), width=width, sites=1, branch_dtype=torch.bfloat16)
+    step = torch.randn(1031, 4, width).to(dtype), branch, torch.rand(1031, 20)
+    assert_same_bits(run(*step), run(*(tensor[-23:] for tensor in step)))
+
+
 def test_runs_give_identical_bits_from_any_python_thread():
     chain = random_chain(tokens=(300,), width=512, sites=3)
 

@@ -266,7 +266,7 @@ class Backward {
     const float* streams = before.token(t);
     Branch* d_branch = call.d_branch + token * width;
     Vec d_gates[GATES] = {}, d_post[N] = {}, d_res[N][N] = {};
-    uncached &= sizeof(Branch) < sizeof(float) || call.base.pass_caches_by(d_branch);
+    uncached &= call.base.pass_caches_by(d_branch);
     along<DOTS_FIT ? 1 : STEP>(width, uncached, [&](int64_t column, auto step) INLINE_LAMBDA {
       constexpr int U = decltype(step)::VECTORS;
       Vec d[N][U];

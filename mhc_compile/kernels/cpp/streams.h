@@ -26,8 +26,7 @@ struct Streams {
   // Whether to write `output` past the caches: the streams are too large to stay there, and its rows are whole lines.
   template <class T>
   bool pass_caches_by(const T* output) const {
-    return HAS_UNCACHED_STORES && sizeof(T) == sizeof(float) && bytes() >= 4 << 20 && width * sizeof(T) % LINE == 0 &&
-           (int64_t)output % LINE == 0;
+    return HAS_UNCACHED_STORES && bytes() >= 4 << 20 && width * sizeof(T) % LINE == 0 && (int64_t)output % LINE == 0;
   }
 
   // Parts to split the tokens into: no more than threads, and each worth waking a thread for.

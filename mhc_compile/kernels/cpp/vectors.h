@@ -98,8 +98,10 @@ INLINE Vec load(const float16* p) {
   return (Vec)(where((h & 0x7c00) == 0x7c00, magnitude | 0x7f800000, finite) | (h & 0x8000) << 16);
 }
 
+INLINE HalfBits bfloat16_bits(Vec v) { return narrow((Bits)rounded(v, bfloat16{}) >> 16); }
+
 INLINE void store(float* p, Vec v) { *(LooseVec*)p = v; }
-INLINE void store(bfloat16* p, Vec v) { *(LooseHalfBits*)p = narrow((Bits)rounded(v, bfloat16{}) >> 16); }
+INLINE void store(bfloat16* p, Vec v) { *(LooseHalfBits*)p = bfloat16_bits(v); }
 INLINE void store(float16* p, Vec v) {
   Bits b = (Bits)v & 0x7fffffff;
   Bits normal = (b - (112 << 23) + 0xfff + (b >> 13 & 1)) >> 13;
@@ -117,8 +119,10 @@ INLINE void store_uncached(T* p, Vec v) {
 }
 #if defined(__AVX512F__)
 INLINE void store_uncached(float* p, Vec v) { _mm512_stream_ps(p, (__m512)v); }
+INLINE void store_uncached(bfloat16* p, Vec v) { _mm256_stream_si256((__m256i*)p, (__m256i)bfloat16_bits(v)); }
 #elif defined(__AVX2__)
 INLINE void store_uncached(float* p, Vec v) { _mm256_stream_ps(p, (__m256)v); }
+INLINE void store_uncached(bfloat16* p, Vec v) { _mm_stream_si128((__m128i*)p, (__m128i)bfloat16_bits(v)); }
 #endif
 
 #if defined(__AVX2__)
