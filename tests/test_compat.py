@@ -212,8 +212,8 @@ def test_the_quick_allocation_is_an_ordinary_one(inference):
 
 
 @pytest.mark.inductor
+@torch._inductor.config.patch(fx_graph_cache=False)
 def test_inductors_code_calls_the_kernels_directly_and_a_profile_names_them(monkeypatch):
-    monkeypatch.setattr(torch._inductor.config, "fx_graph_cache", False)
     calls = []
     for op in (torch.ops.mhc.forward, torch.ops.mhc.backward):
         monkeypatch.setattr(op, "directly", lambda *args, op=op, run=op.directly: calls.append(op) or run(*args))
