@@ -454,6 +454,7 @@ def test_streams_die_with_an_output_that_a_cuda_graph_returns_again_and_again(mo
         return run
 
     monkeypatch.setattr(inductor, "compile_graph", replaying)
+    monkeypatch.setattr(carry, "filed", {})  # another test's tensors may still be alive
     net = mixed(Net(depth=2))
     with torch.no_grad():
         expected = by_hand(net, inputs())
