@@ -114,7 +114,7 @@ def backward(
         _rehearsed.add(kind)
         if not (runtime.INTERPRETED or base.is_meta):
             _rehearse(run, base, branches, gates, blends, rest)
-    return _backward(run, base, branches, gates, blends, *rest)
+    return _backward(run, base, branches, gates, blends, rest)
 
 
 def _rehearse(run: Launches, *arguments: Any) -> None:
@@ -123,7 +123,7 @@ def _rehearse(run: Launches, *arguments: Any) -> None:
     dry = Launches(run.rule, base.shape, run.dtype, run.device, run.tf32, runtime.Rehearsal)
     with runtime.compiling_in_parallel():
         for count in range(min(len(branches), MOST_WRITES) + 1):
-            _backward(dry, base, branches[:count], gates[:count], blends[:count], *rest)
+            _backward(dry, base, branches[:count], gates[:count], blends[:count], rest)
 
 
 def _backward(
@@ -132,14 +132,9 @@ def _backward(
     branches: Sequence[Tensor],
     gates: Sequence[Tensor],
     blends: Sequence[Blend | None],
-    weight: Tensor,
-    bias: Tensor,
-    scale: Tensor,
-    statistics: Tensor,
-    d_written: Tensor | None,
-    d_read: Tensor,
-    d_gates: Tensor | None,
+    rest: Sequence[Any],
 ) -> tuple[Tensor | None, ...]:
+    weight, bias, scale, statistics, d_written, d_read, d_gates = rest
     rule, writes = run.rule, _Writes.of(base, branches, gates, blends)
     d_branch = branches[-1].new_empty(*d_read.shape) if branches else None
     d_shift = base.new_empty(*d_read.shape) if blends and blends[-1] is not None else None
