@@ -106,5 +106,5 @@ def stand_in(shape: tuple[int, ...], dtype: torch.dtype, spread: Any) -> Tensor:
     return example
 
 
-# From sizes, strides and a dtype, as Inductor's code allocates: a third of the time of ``torch.empty``.
+# From sizes, strides and a dtype, as Inductor's code allocates: without the dispatcher.
 empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]

@@ -12,7 +12,7 @@ from mhc_compile.tools.measure.step import Step
 
 MOST_ROUNDS = 500
 # CPython keeps frames in chunks of 16 KiB, and maps a new chunk for every call that crosses the end of one. A step
-# whose inner loop lands there takes up to three times as long, so steps are run beneath up to a chunk of frames.
+# whose inner loop lands there takes much longer, so steps are run beneath up to a chunk of frames.
 MOST_DEPTH = 180
 
 
