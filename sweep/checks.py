@@ -1,0 +1,241 @@
+"""The checks. Each takes a model with or without mixers, and gives the errors of the tensors that it compared."""
+
+import gc
+import math
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+import mhc_compile
+from sweep.models import Case, describe
+from sweep.outputs import Tensors, distances, floats, ordinary, run, seed
+from sweep.results import Result, Settings, Verdict
+
+VISIBLE = 10  # random mixers must move an output by this many tolerances
+STEPS = 2  # tokens decoded from the cache
+CACHES = "cache", "past_key_values", "cache_params", "state", "mems"
+
+Errors = dict[str, float]
+Check = Callable[[nn.Module, Case], Errors]
+
+
+def modes(model: nn.Module, case: Case) -> Errors:
+    expected, errors = run(model, case.inputs), {}
+    for turn, mode in enumerate([torch.enable_grad, torch.inference_mode, torch.no_grad] * 2):
+        with mode():
+            actual = run(model, case.inputs)
+        errors |= _labelled(f"call {turn + 2} under {mode.__name__}", distances(actual, expected))
+    return errors
+
+
+def split_batch(model: nn.Module, case: Case) -> Errors:
+    def half(which: int) -> Tensors:
+        return run(model, {k: v.chunk(2)[which] if isinstance(v, Tensor) else v for k, v in case.inputs.items()})
+
+    whole, first, second, joined = run(model, case.inputs), half(0), half(1), {}
+    for name in whole.keys() & first.keys() & second.keys():
+        axes = [axis for axis, (a, b) in enumerate(zip(whole[name].shape, first[name].shape, strict=False)) if a != b]
+        if len(axes) == 1:  # a loss has no batch axis, and a matrix of similarities has two
+            joined[name] = torch.cat([first[name], second[name]], axes[0])
+    return distances(joined, {name: whole[name] for name in joined})
+
+
+def cached_decoding(model: nn.Module, case: Case) -> Errors:
+    key = "decoder_input_ids" if "decoder_input_ids" in case.inputs else "input_ids"
+    if key not in case.inputs:
+        return {}
+    inputs, tokens = case.inputs | {"use_cache": True}, case.inputs[key]
+    if key == "input_ids" and "attention_mask" in inputs:
+        inputs["attention_mask"] = torch.ones_like(inputs["attention_mask"])
+    aligned = [key] if key != "input_ids" else [k for k, v in inputs.items() if _same_tokens(v, tokens)]
+    start = tokens.shape[1] - STEPS
+
+    seed()
+    output = model(**inputs | {name: inputs[name][:, :start] for name in aligned})
+    field = next((name for name in CACHES if getattr(output, name, None) is not None), None)
+    if field is None:
+        return {}
+    name, expected = next(iter(run(model, inputs).items()))
+    steps = []
+    for place in range(start, tokens.shape[1]):
+        step = dict(inputs) if key != "input_ids" else {"use_cache": True}  # images and sound are in the cache
+        step |= {k: inputs[k][:, 0 if k == "attention_mask" else place : place + 1] for k in aligned}
+        seed()
+        output = model(**step | {field: getattr(output, field)})
+        steps.append(floats(output)[name][:, -1:])
+    return distances({name: torch.cat(steps, 1)}, {name: expected[:, -STEPS:]})
+
+
+def checkpointing(model: nn.Module, case: Case) -> Errors:
+    if getattr(model, "supports_gradient_checkpointing", False):
+        enable, disable = model.gradient_checkpointing_enable, model.gradient_checkpointing_disable
+    elif hasattr(model, "set_grad_checkpointing"):
+        enable, disable = (partial(model.set_grad_checkpointing, switch) for switch in (True, False))
+    else:
+        return {}
+    with _training(model):
+        expected = _step(model, model, case)
+    try:
+        enable()
+        with _training(model):
+            return _compare_steps(_step(model, model, case), expected)
+    finally:
+        disable()
+
+
+def reload(model: nn.Module, case: Case) -> Errors:
+    other = case.make()
+    if _mixers(model):
+        with tempfile.TemporaryDirectory() as folder:
+            mhc_compile.save(model, Path(folder, "model.safetensors"))
+            mhc_compile.load(other, Path(folder, "model.safetensors"))
+    else:
+        other.load_state_dict(model.state_dict())
+    return distances(run(other, case.inputs), run(model, case.inputs))
+
+
+def compiled(model: nn.Module, case: Case, aot_eager: bool) -> Errors:
+    backend = "aot_eager" if aot_eager else "mhc" if _mixers(model) else "inductor"
+    torch.compiler.reset()
+    expected = _step(model, model, case)
+    with torch._inductor.config.patch(fallback_random=True):
+        return _compare_steps(_step(torch.compile(model, backend=backend), model, case), expected)
+
+
+@torch.no_grad()
+def judge(case: Case, plain: Callable[[], Case], result: Result, settings: Settings, compile_it: bool) -> None:
+    """Give the model mixers, run the checks and fill in `result`. `plain` builds the model again, without mixers."""
+    model, plain = case.model, cache(plain)
+    before = run(model, case.inputs)
+    gc.freeze()  # prepare scans the heap
+    try:
+        with torch.enable_grad():
+            mhc_compile.prepare(model, (), case.inputs)
+    except Exception as error:
+        if isinstance(error, mhc_compile.MHCError) and "no residual add" in str(error):
+            result.verdict = Verdict.NO_SITES
+        else:
+            result.add(_blame(error), f"prepare: {describe(error)}", error)
+        return
+    result.mixers = sum(name.endswith("weight") for name in _mixers(model))
+    if not result.mixers:
+        result.verdict = Verdict.SPELLED
+        return
+
+    def against_plain(model: nn.Module, case: Case) -> Errors:
+        return distances(run(model, case.inputs), before)
+
+    _apply("fresh mixers", against_plain, case, plain, result, settings.tolerance)
+    _randomise(model)
+    checks: dict[str, Check] = {
+        "modes": modes,
+        "split batch": split_batch,
+        "cached decoding": cached_decoding,
+        "reload": reload,
+        "checkpointing": checkpointing,
+    }
+    if compile_it:
+        checks["compiled"] = partial(compiled, aot_eager=settings.aot_eager)
+    try:
+        result.effect = max(against_plain(model, case).values())
+    except Exception as error:
+        result.add(_blame(error), f"random mixers: {describe(error)}", error)
+        return
+    if result.effect < VISIBLE * settings.tolerance:
+        result.add(Verdict.INSENSITIVE, f"random mixers move the output by only {result.effect:.1e}")
+    for name, check in checks.items():
+        _apply(name, check, case, plain, result, settings.tolerance)
+
+
+def _apply(name: str, check: Check, case: Case, plain: Callable[[], Case], result: Result, tolerance: float) -> None:
+    """Run one check. Only if it fails does it run on the plain model too, whose own failures are left out."""
+    errors, raised = _attempt(check, case)
+    if raised or max(errors.values(), default=0) > tolerance:
+        plain_errors, plain_raised = _attempt(check, plain())
+        if plain_raised:
+            result.left_out[name] = f"the plain model raises {describe(plain_raised)}"
+            return
+        if raised:
+            result.add(_blame(raised), f"{name}: {describe(raised)}", raised)
+            return
+        if excused := {key for key in errors if plain_errors.get(key, 0) > tolerance}:
+            result.left_out[name] = f"the plain model is off in {len(excused)} of {len(errors)} tensors"
+            unmatched = errors.keys() - plain_errors.keys()  # the mixers' gradients, which follow the others
+            errors = {key: error for key, error in errors.items() if key not in excused | unmatched}
+    if errors:
+        worst = max(errors, key=errors.__getitem__)
+        result.errors[name] = errors[worst]
+        if errors[worst] > tolerance:
+            result.add(Verdict.WRONG, f"{name}: off by {errors[worst]:.1e} at {worst}")
+
+
+def _attempt(check: Check, case: Case) -> tuple[Errors, Exception | None]:
+    try:
+        return check(case.model, case), None
+    except Exception as error:
+        return {}, error
+
+
+def _blame(error: BaseException | None) -> Verdict:
+    """Dynamo wraps what a backend raises."""
+    while error is not None and not isinstance(error, mhc_compile.MHCError):
+        error = getattr(error, "inner_exception", error.__cause__)
+    return Verdict.CRASHED if error is None else Verdict.REFUSED
+
+
+def _mixers(model: nn.Module) -> Tensors:
+    return dict(mhc_compile.named_parameters(model))
+
+
+def _randomise(model: nn.Module) -> None:
+    """Fresh mixers hide every mixing bug."""
+    seed(1)
+    for name, parameter in _mixers(model).items():
+        parameter.normal_(std=parameter.shape[-1] ** -0.5 if name.endswith("weight") else 0.7)
+
+
+def _same_tokens(value: object, tokens: Tensor) -> bool:
+    return isinstance(value, Tensor) and value.shape[:2] == tokens.shape[:2]
+
+
+def _labelled(label: str, errors: Errors) -> Errors:
+    return {f"{name} ({label})": error for name, error in errors.items()}
+
+
+@contextmanager
+def _training(model: nn.Module) -> Iterator[None]:
+    """Train mode, after which the running statistics are put back."""
+    buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
+    try:
+        model.train()
+        yield
+    finally:
+        model.eval()
+        for buffer, saved in buffers:
+            buffer.copy_(saved)
+
+
+@torch.enable_grad()
+def _step(call: Callable, model: nn.Module, case: Case) -> tuple[Tensors, Tensors]:
+    """The outputs, and the gradients under a seeded loss."""
+    model.zero_grad()
+    outputs, generator = run(call, case.inputs), torch.Generator()
+    terms = [ordinary(y) * torch.randn(y.shape, generator=generator.manual_seed(2)) for y in outputs.values()]
+    loss = sum(term.sum() for term in terms)
+    if loss.requires_grad:
+        loss.backward()
+    gradients = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in model.named_parameters()}
+    model.zero_grad()
+    return outputs, floats(gradients, "gradient")
+
+
+def _compare_steps(actual: tuple[Tensors, Tensors], expected: tuple[Tensors, Tensors]) -> Errors:
+    """Some gradients are rounding noise around 0, as a key's bias is, so the largest one sets a floor."""
+    sizes = (gradient.abs().max().item() for gradient in expected[1].values())
+    floor = 1e-2 * max((size for size in sizes if math.isfinite(size)), default=0)
+    return distances(actual[0], expected[0]) | distances(actual[1], expected[1], max(floor, 1e-6))
