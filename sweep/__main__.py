@@ -24,9 +24,9 @@ def main(
     jobs: Annotated[int, typer.Option(min=1, help="Models to run at once.")] = 1,
     plain: Annotated[bool, typer.Option("--plain", help="Only build and run the plain models.")] = False,
     sample: Annotated[int, typer.Option("--compile", min=0, help="Also compile this many of the models.")] = 0,
-    aot_eager: Annotated[bool, typer.Option("--aot-eager", help="Compile with aot_eager, not Inductor.")] = False,
+    aot_eager: Annotated[bool, typer.Option("--aot-eager", help="Stop after AOTAutograd: no code generation.")] = False,
     seed: Annotated[int, typer.Option(help="Picks the models to compile.")] = 0,
-    tolerance: Annotated[float, typer.Option(help="Largest error, as a share of a tensor's largest value.")] = 3e-4,
+    tolerance: Annotated[float, typer.Option(help="Largest error, as a share of a tensor's largest value.")] = 1e-4,
     timeout: Annotated[int, typer.Option(min=1, help="Seconds for a model; ten times that if compiled.")] = 60,
     memory: Annotated[int, typer.Option(min=1, help="GiB that a model may allocate.")] = 6,
     out: Annotated[Path, typer.Option(help="Gets one line of JSON for each model.")] = Path("results/sweep.jsonl"),
@@ -46,7 +46,7 @@ def main(
         for result in sweep(chosen, settings, jobs):
             results.append(result)
             print(json.dumps(asdict(result)), file=file, flush=True)
-            if result.verdict not in (Verdict.RIGHT, Verdict.RUNS):
+            if result.verdict not in (Verdict.OK, Verdict.RUNS):
                 print(f"{result.name:32} {result.verdict.value:15} {' | '.join(result.findings)}".strip(), flush=True)
             if verbose and result.tracebacks:
                 print(*result.tracebacks, sep="\n", flush=True)
@@ -68,8 +68,13 @@ def _summary(results: list[Result]) -> Table:
     row("all", results)
     row("with mixers", [result for result in results if result.mixers])
     row("with layers that never ran", [result for result in results if result.built.get("idle")])
-    row("with a check left out", [result for result in results if result.left_out])
-    row("compiled", [result for result in results if "compiled" in result.errors])
+    table.add_section()
+    for check in dict.fromkeys(check for result in results for check in [*result.errors, *result.left_out]):
+        row(f"{check}: compared", [result for result in results if check in result.errors])
+        row(
+            f"{check}: left out",
+            [result for result in results if check in result.left_out.keys() - result.errors.keys()],
+        )
     return table
 
 

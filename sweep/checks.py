@@ -4,12 +4,15 @@ import gc
 import math
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
 from pathlib import Path
+from unittest import mock
 
 import torch
+from functorch.compile import make_boxed_func
 from torch import Tensor, nn
+from torch._inductor import compile_fx
 
 import mhc_compile
 from sweep.models import Case, describe
@@ -17,6 +20,8 @@ from sweep.outputs import Tensors, distances, floats, ordinary, run, seed
 from sweep.results import Result, Settings, Verdict
 
 VISIBLE = 10  # random mixers must move an output by this many tolerances
+MARGIN = 10  # an error may be this many times the plain model's own
+NUDGE = 2e-6
 STEPS = 2  # tokens decoded from the cache
 CACHES = "cache", "past_key_values", "cache_params", "state", "mems"
 
@@ -99,62 +104,65 @@ def reload(model: nn.Module, case: Case) -> Errors:
     return distances(run(other, case.inputs), run(model, case.inputs))
 
 
-def compiled(model: nn.Module, case: Case, aot_eager: bool) -> Errors:
-    backend = "aot_eager" if aot_eager else "mhc" if _mixers(model) else "inductor"
+def compiled(model: nn.Module, case: Case, ours: nn.Module, aot_eager: bool) -> Errors:
+    """Outputs and gradients against eager ones. Any model but `ours` is the plain twin, and gets torch's backend."""
+    backend = "mhc" if model is ours else "aot_eager" if aot_eager else "inductor"
     torch.compiler.reset()
     expected = _step(model, model, case)
-    with torch._inductor.config.patch(fallback_random=True):
+    with _without_code_generation() if aot_eager else torch._inductor.config.patch(fallback_random=True):
         return _compare_steps(_step(torch.compile(model, backend=backend), model, case), expected)
 
 
+def fresh(model: nn.Module, case: Case, expected: Tensors) -> Errors:
+    """A mixer's epsilons act like rounding errors, so the plain model's yardstick is a nudge of that size."""
+    if _mixers(model):
+        return distances(run(model, case.inputs), expected)
+    nudged = case.make()
+    nudged.load_state_dict(model.state_dict())
+    for parameter in nudged.parameters():
+        if parameter.is_floating_point():
+            parameter.mul_(1 + NUDGE * torch.randn_like(parameter))
+    return distances(run(nudged, case.inputs), expected)
+
+
 @torch.no_grad()
-def judge(case: Case, plain: Callable[[], Case], result: Result, settings: Settings, compile_it: bool) -> None:
+def judge(case: Case, plain: Callable[[], Case], result: Result, settings: Settings) -> None:
     """Give the model mixers, run the checks and fill in `result`. `plain` builds the model again, without mixers."""
-    model, plain = case.model, cache(plain)
-    before = run(model, case.inputs)
+    model, before = case.model, run(case.model, case.inputs)
+    apply = partial(_apply, case=case, plain=cache(plain), result=result, tolerance=settings.tolerance)
     gc.freeze()  # prepare scans the heap
     try:
         with torch.enable_grad():
             mhc_compile.prepare(model, (), case.inputs)
     except Exception as error:
         if isinstance(error, mhc_compile.MHCError) and "no residual add" in str(error):
-            result.verdict = Verdict.NO_SITES
+            result.verdict = Verdict.NO_RESIDUALS
         else:
             result.add(_blame(error), f"prepare: {describe(error)}", error)
         return
     result.mixers = sum(name.endswith("weight") for name in _mixers(model))
-    if not result.mixers:
+    if result.mixers:
+        apply("fresh mixers", partial(fresh, expected=before))
+        _randomise(model)
+        try:
+            result.effect = max(distances(run(model, case.inputs), before).values())
+        except Exception as error:
+            result.add(_blame(error), f"random mixers: {describe(error)}", error)
+            return
+        if result.effect < VISIBLE * settings.tolerance:
+            result.add(Verdict.INSENSITIVE, f"random mixers move the output by only {result.effect:.1e}")
+        for check in modes, split_batch, cached_decoding, reload, checkpointing:
+            apply(check.__name__.replace("_", " "), check)
+    else:
         result.verdict = Verdict.SPELLED
-        return
-
-    def against_plain(model: nn.Module, case: Case) -> Errors:
-        return distances(run(model, case.inputs), before)
-
-    _apply("fresh mixers", against_plain, case, plain, result, settings.tolerance)
-    _randomise(model)
-    checks: dict[str, Check] = {
-        "modes": modes,
-        "split batch": split_batch,
-        "cached decoding": cached_decoding,
-        "reload": reload,
-        "checkpointing": checkpointing,
-    }
-    if compile_it:
-        checks["compiled"] = partial(compiled, aot_eager=settings.aot_eager)
-    try:
-        result.effect = max(against_plain(model, case).values())
-    except Exception as error:
-        result.add(_blame(error), f"random mixers: {describe(error)}", error)
-        return
-    if result.effect < VISIBLE * settings.tolerance:
-        result.add(Verdict.INSENSITIVE, f"random mixers move the output by only {result.effect:.1e}")
-    for name, check in checks.items():
-        _apply(name, check, case, plain, result, settings.tolerance)
+    if result.name in settings.compiled:
+        apply("compiled", partial(compiled, ours=model, aot_eager=settings.aot_eager))
 
 
 def _apply(name: str, check: Check, case: Case, plain: Callable[[], Case], result: Result, tolerance: float) -> None:
-    """Run one check. Only if it fails does it run on the plain model too, whose own failures are left out."""
+    """Run one check. Only if it fails does it run on the plain model too, as the yardstick for each tensor."""
     errors, raised = _attempt(check, case)
+    allowed = dict.fromkeys(errors, tolerance)
     if raised or max(errors.values(), default=0) > tolerance:
         plain_errors, plain_raised = _attempt(check, plain())
         if plain_raised:
@@ -163,14 +171,17 @@ def _apply(name: str, check: Check, case: Case, plain: Callable[[], Case], resul
         if raised:
             result.add(_blame(raised), f"{name}: {describe(raised)}", raised)
             return
-        if excused := {key for key in errors if plain_errors.get(key, 0) > tolerance}:
-            result.left_out[name] = f"the plain model is off in {len(excused)} of {len(errors)} tensors"
-            unmatched = errors.keys() - plain_errors.keys()  # the mixers' gradients, which follow the others
-            errors = {key: error for key, error in errors.items() if key not in excused | unmatched}
-    if errors:
-        worst = max(errors, key=errors.__getitem__)
+        worst_plain = max(plain_errors.values(), default=0)  # stands in for the mixers' gradients
+        own = {key: plain_errors.get(key, worst_plain if "mhc" in key else 0) for key in errors}
+        allowed = {key: max(tolerance, MARGIN * error) for key, error in own.items() if error <= tolerance}
+        if excused := len(errors) - len(allowed):
+            result.left_out[name] = (
+                f"the plain model is off by {worst_plain:.1e}, in {excused} of {len(errors)} tensors"
+            )
+    if allowed:
+        worst = max(allowed, key=lambda key: errors[key] / allowed[key])
         result.errors[name] = errors[worst]
-        if errors[worst] > tolerance:
+        if errors[worst] > allowed[worst]:
             result.add(Verdict.WRONG, f"{name}: off by {errors[worst]:.1e} at {worst}")
 
 
@@ -205,6 +216,15 @@ def _same_tokens(value: object, tokens: Tensor) -> bool:
 
 def _labelled(label: str, errors: Errors) -> Errors:
     return {f"{name} ({label})": error for name, error in errors.items()}
+
+
+def _without_code_generation() -> AbstractContextManager:
+    """Inductor still runs AOTAutograd and its partitioner, but the graphs that come out run as they are."""
+
+    def interpret(graph: torch.fx.GraphModule, *args: object, **kwargs: object) -> Callable:
+        return make_boxed_func(graph.forward)
+
+    return mock.patch.object(compile_fx, "compile_fx", partial(compile_fx.compile_fx, inner_compile=interpret))
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import re
+from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
@@ -10,7 +11,7 @@ import timm
 from torch import nn
 
 from sweep.inputs import randn
-from sweep.shrink import IMAGE, shrink_value
+from sweep.shrink import IMAGE, Size, shrink_value
 from sweep.special import TIMM_MODELS
 
 _SIZES = "atto", "femto", "pico", "nano", "xxs", "tiny", "xs", "_t$|_t_|_ti", "small", "_s$|_s_", "base"
@@ -23,29 +24,31 @@ def smallest(family: str) -> str:
         return next((place for place, size in enumerate(_SIZES) if re.search(size, name)), len(_SIZES))
 
     names = [name for name in timm.list_models(module=family) if not name.startswith("test_")]
-    return TIMM_MODELS.get(family) or min(names, key=rank)
+    return min(names, key=rank)
 
 
-def make(family: str, narrow: bool, small_image: bool) -> nn.Module:
-    name = smallest(family)
+def make(family: str, size: Size, small_image: bool) -> nn.Module:
+    name, changes = TIMM_MODELS.get(family) or (smallest(family), {})
     source = importlib.import_module(f"timm.models.{family}")
 
     def build(cls: Any, *args: Any, **settings: Any) -> nn.Module:
-        settings = {key: shrink_value(key, value, narrow) for key, value in settings.items()}
+        settings = {key: shrink_value(key, value, size) for key, value in settings.items()} | changes
         if small_image and ("img_size" in inspect.signature(cls).parameters or "img_size" in settings):
             settings["img_size"] = IMAGE
         return timm.models.build_model_with_cfg(cls, *args, **settings)
 
     with mock.patch.object(source, "build_model_with_cfg", build, create=True):
         model = timm.create_model(name, num_classes=10)
-    _drop_repeats(model)
+    if size.layers:
+        _drop_repeats(model)
     return model
 
 
-def make_inputs(model: nn.Module, small_image: bool) -> dict[str, Any]:
+def batches(model: nn.Module, small_image: bool) -> Iterator[dict[str, Any]]:
     channels, *size = model.pretrained_cfg["input_size"]
     name = next(iter(inspect.signature(model.forward).parameters))
-    return {name: randn(channels, *((IMAGE, IMAGE) if small_image else size))}
+    for shape in [(IMAGE, IMAGE), (96, 96)] if small_image else [size]:
+        yield {name: randn(channels, *shape)}
 
 
 def _drop_repeats(module: nn.Module) -> None:

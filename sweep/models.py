@@ -1,7 +1,8 @@
 """Lists the models, and builds one by name."""
 
-import importlib
+import importlib.util
 import inspect
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -14,17 +15,25 @@ from torch import nn
 from transformers.models.auto import configuration_auto, modeling_auto
 
 from sweep import families, special, weights
-from sweep.inputs import make_inputs
+from sweep.inputs import Inputs, batches
 from sweep.outputs import run, seed
-from sweep.shrink import shrink_config
+from sweep.shrink import DEEP, DEEPER, FULL, NARROW, SHALLOW, Size, shrink_config
 
-MAX_PARAMETERS = 60_000_000
+MAX_PARAMETERS = 100_000_000
 
 _TASKS = "OBJECT_DETECTION IMAGE_TEXT_TO_TEXT SPEECH_SEQ_2_SEQ SEQ_TO_SEQ_CAUSAL_LM MASKED_LM CAUSAL_LM"
 _AUTO = [
     *(getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES") for task in _TASKS.split()),
     *(table for name, table in vars(modeling_auto).items() if name.startswith("MODEL") and name.endswith("_NAMES")),
 ]
+
+
+class Unbuildable(Exception):
+    """No recipe gives a plain model that runs."""
+
+    def __init__(self, setbacks: list[str]) -> None:
+        super().__init__(" | ".join(setbacks))
+        self.setbacks = setbacks
 
 
 @dataclass
@@ -55,45 +64,57 @@ def build(name: str) -> tuple[nn.Module, dict[str, Any]]:
 
 
 def build_case(name: str) -> Case:
-    """Follow the first recipe that gives a model that runs. If none does, raise the first one's error."""
-    errors: list[Exception] = []
+    """Follow the first recipe that gives a model that runs. If none does, raise `Unbuildable`."""
+    setbacks: dict[str, Exception] = {}
     for recipe, make, feed in _recipes(name):
         make = partial(_limited, make)
         try:
             model = make()
             weights.wake(model)
-            inputs = feed(model)
-            weights.calibrate(model, inputs)
-            return Case(make, model, inputs, recipe, [describe(error) for error in errors], _try(model, inputs))
+            for number, inputs in enumerate(feed(model)):
+                try:
+                    weights.calibrate(model, inputs)
+                    return Case(make, model, inputs, recipe, _described(setbacks), _try(model, inputs))
+                except Exception as error:
+                    setbacks[f"{recipe}, batch {number}"] = error
         except Exception as error:
-            errors.append(error)
-    raise errors[0]
+            setbacks[recipe] = error
+    raise Unbuildable(_described(setbacks)) from next(iter(setbacks.values()))
 
 
-def describe(error: Exception) -> str:
+def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())}"[:400]
+
+
+def _described(setbacks: dict[str, Exception]) -> list[str]:
+    """Each distinct error once."""
+    first: dict[str, str] = {}
+    for recipe, error in setbacks.items():
+        first.setdefault(describe(error), recipe)
+    return [f"{recipe}: {text}" for text, recipe in first.items()]
 
 
 def _recipes(name: str) -> Iterator[tuple[str, Callable, Callable]]:
     """Ways to build and to feed a model, best first."""
     if name.startswith("timm/"):
-        for small, size in ((True, ""), (False, ", full image")):
-            for narrow, width in ((True, "narrow"), (False, "wide")):
-                make = partial(families.make, name.removeprefix("timm/"), narrow, small)
-                yield width + size, make, partial(families.make_inputs, small_image=small)
+        for size, small in itertools.product((NARROW, SHALLOW, FULL), (True, False)):
+            make = partial(families.make, name.removeprefix("timm/"), size, small)
+            yield size.name + ("" if small else ", full image"), make, partial(families.batches, small_image=small)
         return
-    cls, feed = _class_of(name), _entries(special.INPUTS, name)
 
-    def make(narrow: bool) -> nn.Module:
+    def make(size: Size) -> nn.Module:
         changes = {key: value for entry in _entries(special.CONFIGS, name) for key, value in entry.items()}
-        return cls(shrink_config(configuration_auto.CONFIG_MAPPING[name](), narrow, changes))
+        return _class_of(name)(shrink_config(configuration_auto.CONFIG_MAPPING[name](), size, changes))
 
-    def full(model: nn.Module) -> dict[str, Any]:
-        return make_inputs(model, {key: value for entry in feed for key, value in entry(model.config).items()})
+    def feed(model: nn.Module) -> Iterator[Inputs]:
+        entries = [entry(model.config) for entry in _entries(special.INPUTS, name)]
+        return batches(model, {key: value for entry in entries for key, value in entry.items()})
 
-    yield "narrow", partial(make, True), full
-    yield "wide", partial(make, False), full
-    yield "narrow, text only", partial(make, True), partial(make_inputs, changes={}, media=False)
+    for size in NARROW, DEEPER, SHALLOW:
+        yield size.name, partial(make, size), feed
+    for size in NARROW, DEEPER:
+        yield f"{size.name}, text only", partial(make, size), partial(batches, changes={}, media=False)
+    yield DEEP.name, partial(make, DEEP), feed
 
 
 def _entries(table: dict[str, Any], name: str) -> list[Any]:
@@ -102,10 +123,11 @@ def _entries(table: dict[str, Any], name: str) -> list[Any]:
 
 def _class_of(name: str) -> type:
     config = configuration_auto.CONFIG_MAPPING[name]
-    source = importlib.import_module(config.__module__.replace(".configuration_", ".modeling_"))
-    if chosen := _entries(special.CLASSES, name):
-        return getattr(source, chosen[0])
     listed = [entry if isinstance(entry, str) else entry[0] for table in _AUTO if (entry := table.get(name))]
+    path = config.__module__.replace(".configuration_", ".modeling_")
+    if listed and importlib.util.find_spec(path) is None:  # a config for another type's model
+        return getattr(transformers, listed[0])
+    source = importlib.import_module(path)
     for candidate in [*listed, *source.__all__]:
         cls = getattr(source, candidate, None) or getattr(transformers, candidate, None)
         if inspect.isclass(cls) and getattr(cls, "config_class", None) is config and cls.forward != nn.Module.forward:

@@ -8,11 +8,11 @@ from enum import Enum
 class Verdict(str, Enum):
     """Of several findings, the one listed last is the model's verdict."""
 
-    RIGHT = "right"
+    OK = "ok"
     RUNS = "runs"  # the plain model, which is all that --plain tries
-    NO_SITES = "no sites"
+    NO_RESIDUALS = "no residuals"
     SPELLED = "spells out mHC"
-    NOT_BUILT = "not built"
+    LEFT_OUT = "left out"  # the plain model cannot be built or run
     INSENSITIVE = "insensitive"  # the output hardly depends on the mixers, so the checks prove little
     REFUSED = "refused"
     CRASHED = "crashed"
@@ -35,7 +35,7 @@ class Settings:
 @dataclass
 class Result:
     name: str
-    verdict: Verdict = Verdict.RIGHT
+    verdict: Verdict = Verdict.OK
     findings: list[str] = field(default_factory=list)
     errors: dict[str, float] = field(default_factory=dict)  # the largest of each check that ran
     left_out: dict[str, str] = field(default_factory=dict)  # checks that the plain model fails, wholly or in part

@@ -5,6 +5,7 @@ import multiprocessing
 import resource
 import signal
 import time
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -17,7 +18,7 @@ import torch
 import torch._inductor.config
 import transformers
 
-from sweep.models import build_case, describe
+from sweep.models import Unbuildable, build_case
 from sweep.results import Result, Settings, Verdict
 
 COMPILE_PATIENCE = 10  # a compiled model gets this many timeouts
@@ -38,7 +39,7 @@ def sweep(names: list[str], settings: Settings, jobs: int) -> Iterator[Result]:
             child = context.Process(target=_child, args=(name, settings, writer))
             child.start()
             writer.close()
-            running[reader] = child, time.monotonic(), Result(name, Verdict.NOT_BUILT)
+            running[reader] = child, time.monotonic(), Result(name, Verdict.LEFT_OUT)
         for reader in wait(running):
             child, start, result = running.pop(reader)
             try:
@@ -48,7 +49,7 @@ def sweep(names: list[str], settings: Settings, jobs: int) -> Iterator[Result]:
                 child.join()
                 if child.exitcode:
                     cause = "timed out" if child.exitcode == -signal.SIGALRM else f"exit code {child.exitcode}"
-                    result.add(Verdict.CRASHED if result.built else Verdict.NOT_BUILT, cause)
+                    result.add(Verdict.CRASHED if result.built else Verdict.LEFT_OUT, cause)
                 yield replace(result, seconds=round(time.monotonic() - start, 2))
 
 
@@ -56,8 +57,10 @@ def examine(name: str, settings: Settings, on_built: Callable[[Result], None] = 
     result = Result(name)
     try:
         case = build_case(name)
-    except Exception as error:
-        result.add(Verdict.NOT_BUILT, describe(error), error)
+    except Unbuildable as error:
+        for setback in error.setbacks:
+            result.add(Verdict.LEFT_OUT, setback)
+        result.tracebacks.append("".join(traceback.format_exception(error.__cause__)))
         return result
     result.built = {
         "class": type(case.model).__name__,
@@ -73,7 +76,7 @@ def examine(name: str, settings: Settings, on_built: Callable[[Result], None] = 
     else:
         from sweep.checks import judge  # the plain models do without mhc_compile
 
-        judge(case, partial(build_case, name), result, settings, name in settings.compiled)
+        judge(case, partial(build_case, name), result, settings)
     return result
 
 

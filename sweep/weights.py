@@ -8,15 +8,15 @@ from torch import nn
 
 from sweep.outputs import run
 
-_GAIN = re.compile(r"weight|gamma|lambda|scale|gate|alpha|gain")
+_GAIN = re.compile(r"(?!.*bias).*(weight|gamma|lambda|scale|gate|alpha|gain).*")
 
 
 @torch.no_grad()
 def wake(model: nn.Module) -> None:
-    """The usual std of 0.02 is far too small at this width, and many branches start with a gain near 0."""
+    """The usual std of 0.02 is far too small at this width, and many gains and biases start at or near 0."""
     for path, module in model.named_modules():
         for name, parameter in module.named_parameters(recurse=False):
-            if not parameter.is_floating_point() or not parameter.numel() or "bias" in name:
+            if not parameter.is_floating_point() or not parameter.numel():
                 continue
             if isinstance(module, nn.Embedding):
                 parameter.normal_(std=0.4)
@@ -24,8 +24,10 @@ def wake(model: nn.Module) -> None:
                 parameter.normal_(std=0.8 * parameter[0].numel() ** -0.5)
             elif parameter.squeeze().ndim > 1 and ("expert" in path or not parameter.abs().max() < 1e4):
                 parameter.normal_(std=0.8 * parameter.shape[-1] ** -0.5)
-            elif parameter.squeeze().ndim <= 1 and _GAIN.search(name) and parameter.abs().max() <= 0.11:
+            elif parameter.squeeze().ndim <= 1 and _GAIN.fullmatch(name) and parameter.abs().max() <= 0.11:
                 parameter.uniform_(0.5, 1.0)
+            elif not parameter.any():
+                parameter.normal_(std=0.1)
 
 
 @torch.no_grad()
