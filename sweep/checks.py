@@ -4,7 +4,7 @@ import gc
 import math
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache, partial
 from pathlib import Path
 from unittest import mock
@@ -24,6 +24,7 @@ MARGIN = 10  # an error may be this many times the plain model's own
 NUDGE = 2e-6
 STEPS = 2  # tokens decoded from the cache
 CACHES = "cache", "past_key_values", "cache_params", "state", "mems"
+PER_TOKEN = "input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids", "image_attention_mask", "bbox"
 
 Errors = dict[str, float]
 Check = Callable[[nn.Module, Case], Errors]
@@ -57,7 +58,7 @@ def cached_decoding(model: nn.Module, case: Case) -> Errors:
     inputs, tokens = case.inputs | {"use_cache": True}, case.inputs[key]
     if key == "input_ids" and "attention_mask" in inputs:
         inputs["attention_mask"] = torch.ones_like(inputs["attention_mask"])
-    aligned = [key] if key != "input_ids" else [k for k, v in inputs.items() if _same_tokens(v, tokens)]
+    aligned = [key] if key != "input_ids" else [name for name in PER_TOKEN if name in inputs]
     start = tokens.shape[1] - STEPS
 
     seed()
@@ -70,6 +71,8 @@ def cached_decoding(model: nn.Module, case: Case) -> Errors:
     for place in range(start, tokens.shape[1]):
         step = dict(inputs) if key != "input_ids" else {"use_cache": True}  # images and sound are in the cache
         step |= {k: inputs[k][:, 0 if k == "attention_mask" else place : place + 1] for k in aligned}
+        if "image_grid_thw" in inputs:  # with a mask, these compute the positions of the whole text
+            step.pop("attention_mask", None)
         seed()
         output = model(**step | {field: getattr(output, field)})
         steps.append(floats(output)[name][:, -1:])
@@ -109,7 +112,7 @@ def compiled(model: nn.Module, case: Case, ours: nn.Module, aot_eager: bool) -> 
     backend = "mhc" if model is ours else "aot_eager" if aot_eager else "inductor"
     torch.compiler.reset()
     expected = _step(model, model, case)
-    with _without_code_generation() if aot_eager else torch._inductor.config.patch(fallback_random=True):
+    with torch._inductor.config.patch(fallback_random=True), _without_code_generation() if aot_eager else nullcontext():
         return _compare_steps(_step(torch.compile(model, backend=backend), model, case), expected)
 
 
@@ -210,21 +213,22 @@ def _randomise(model: nn.Module) -> None:
         parameter.normal_(std=parameter.shape[-1] ** -0.5 if name.endswith("weight") else 0.7)
 
 
-def _same_tokens(value: object, tokens: Tensor) -> bool:
-    return isinstance(value, Tensor) and value.shape[:2] == tokens.shape[:2]
-
-
 def _labelled(label: str, errors: Errors) -> Errors:
     return {f"{name} ({label})": error for name, error in errors.items()}
 
 
-def _without_code_generation() -> AbstractContextManager:
+@contextmanager
+def _without_code_generation() -> Iterator[None]:
     """Inductor still runs AOTAutograd and its partitioner, but the graphs that come out run as they are."""
 
     def interpret(graph: torch.fx.GraphModule, *args: object, **kwargs: object) -> Callable:
         return make_boxed_func(graph.forward)
 
-    return mock.patch.object(compile_fx, "compile_fx", partial(compile_fx.compile_fx, inner_compile=interpret))
+    with (
+        mock.patch.object(compile_fx, "compile_fx", partial(compile_fx.compile_fx, inner_compile=interpret)),
+        torch._functorch.config.patch(enable_autograd_cache=False),  # its keys do not tell this from real code
+    ):
+        yield
 
 
 @contextmanager

@@ -50,9 +50,11 @@ _WIDTHS = {
     r"qk_(rope|nope)_head_dim|rotary_dim": HEAD // 2,
     r".*(head_dim|d_head|dim_head|headdim|attention_head_size)|d_kv|kv_channels": HEAD,
     r".*heads(_per_(layer|stage))?|n_head": HEADS,
-    r"(num|in|input)_channels|.*input_dim|input_feat_per_channel|patch_embed_hidden_size|patch_dim|.*mel.*|.*feature_dim|.*time.*|.*position.*": None,
+    r"(num|in|input)_channels|.*input_dim|patch_dim|.*mel.*|.*feature_dim|.*time.*|.*position.*": None,
+    r"input_feat_per_channel|patch_embed_hidden_size": None,
+    r"upsample_groups|mamba_d_ssm": WIDTH,
     r".*(hidden_size|embedding_size|projection_size|output_size|proj_size|hidden_dim).*": WIDTH,
-    r"(.*_)?(dims?|channels?|rank|lowrank|width)|d_model|n_embd|upsample_groups|mamba_d_ssm|d_latents|embed_dim_per_stage|.*channel_list": WIDTH,
+    r"(.*_)?(dims?|channels?|rank|lowrank|width)|d_model|n_embd|d_latents|embed_dim_per_stage|.*channel_list": WIDTH,
 }
 # Some configs leave these at None, with which their model cannot be built.
 _UNSET = {
