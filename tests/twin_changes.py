@@ -538,6 +538,8 @@ def break_after_an_op(twin, draw):
     owners = [path for path in toys(twin) if isinstance(twin.subject.original.get_submodule(path), Net)]
     paths = few(twin, draw, draw.choice([owners, twin.parts.blocks or owners, toys(twin)]))
     point = draw.randrange(2 if paths == owners else 4)
+    betweens = [getattr(twin.subject.original.get_submodule(path), "between", None) for path in paths]
+    twin.may_refuse |= point == 0 and "swish" in betweens  # the next graph cannot know that the gate is per stream
     where = visit(twin, paths, lambda module: setattr(module, "cuts", (point,)))
     return f"point {point} of {where}; {compiled(twin, draw)}"
 

@@ -306,7 +306,10 @@ def with_spare(draw, net):
 
 
 def mixed(draw):
-    return Net(draw, some(draw, lambda: any_block(draw)), draw.choice(["stem", "stem", "input"]))
+    net = Net(draw, some(draw, lambda: any_block(draw)), draw.choice(["stem", "stem", "input"]))
+    if net.turns > 1 and net.between == "blend":
+        del net.blocks[1:]  # a looped model: one block, which is fed the input again at each turn
+    return net
 
 
 def serial(draw):

@@ -78,7 +78,7 @@ class Twin:
         self.outer = []  # the ways through which it is called, innermost first
         self.feed = lambda run, args, kwargs: case.subject.output(run(*args, **kwargs))
         self.compares_input = self.compares_weights = True  # their gradients
-        self.threaded = self.may_warn = False
+        self.threaded = self.may_warn = self.may_refuse = False
 
     def edit(self, function):
         self.edits.append(function)
@@ -112,7 +112,8 @@ class Twin:
     def observe(self, mode):
         """The output, and in grad mode the gradients under a seeded loss."""
         inputs = self.subject.args, self.subject.kwargs
-        inputs = tree_map_only(torch.Tensor, lambda x: x.clone().requires_grad_(x.is_floating_point()), inputs)
+        tracked = self.subject.name in twin_models.TOYS  # Wav2Vec2 refuses an input that requires a gradient
+        inputs = tree_map_only(torch.Tensor, lambda x: x.clone().requires_grad_(tracked), inputs)
         self.model.zero_grad()
         torch.manual_seed(1)
         with MODES[mode]():
@@ -168,18 +169,14 @@ class Case:
         self.options = {"streams": draw.choice([2, 4]), "single_pass": draw.random() < 0.15}
         self.options["recompute"] = draw.choice(["auto", "auto", 2, False])
         self.parts, self.words = None, []
-
-    @property
-    def ordinary(self):
-        """Whether a refusal is a fault."""
-        return all(change.ordinary for change, _ in self.changes) and self.mixers != "half-disabled"
+        self.ordinary = all(change.ordinary for change in changes) and self.mixers != "half-disabled"
 
     def changed(self, twin):
         words = []
         for change, seed in self.changes:
             detail = change.apply(twin, random.Random(seed))
             words.append(f"{change.name}({detail})" if detail else change.name)
-        self.words = words
+        self.words, self.ordinary = words, self.ordinary and not twin.may_refuse
         return twin.finish(self.mode)
 
     def is_ignored_by(self, plain):
@@ -206,6 +203,7 @@ class Result:
 
     @property
     def is_needless(self):
+        """Whether ordinary code was refused."""
         return self.verdict == "refused" and self.case.ordinary
 
     def __str__(self):
@@ -227,6 +225,7 @@ def judge(case):
     try:
         untouched = Twin(case, "random")
     except Exception as error:
+        case.ordinary = True
         return failure(case, error)
     case.parts = parts_of(case.subject, untouched.model)
     if not case.is_ignored_by(plain):
@@ -235,7 +234,7 @@ def judge(case):
     try:
         expected = untouched.finish("grad") if case.mixers == "random" else plain
     except Exception as error:
-        case.words, case.changes, case.mixers = [], [], "random"
+        case.words, case.mixers, case.ordinary = [], "random", True
         return failure(case, error)
     try:
         twin = Twin(case, case.mixers)
