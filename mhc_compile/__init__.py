@@ -5,17 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 from mhc_compile import backend as _backend  # noqa: F401  (eager calls of a loaded model need it)
 from mhc_compile import integrations as _integrations
+from mhc_compile import legacy as _legacy
+from mhc_compile.api import disabled, initialize, prepare, remove, streams_of
 from mhc_compile.checkpoint.loading import load
 from mhc_compile.checkpoint.saving import save
-from mhc_compile.distributed.initialization import initialize
 from mhc_compile.distributed.stages import Stage
 from mhc_compile.errors import MHCError, MHCWarning
-from mhc_compile.experiments import disabled, streams_of
 from mhc_compile.layer import HyperConnection
-from mhc_compile.model.groups import param_groups
 from mhc_compile.model.mixers import named_parameters
-from mhc_compile.preparation import prepare
-from mhc_compile.removal import remove
+from mhc_compile.optim.groups import param_groups
 
 if TYPE_CHECKING:
     from mhc_compile.tools.compare import Comparison, compare
@@ -71,3 +69,4 @@ def __dir__() -> list[str]:
 
 
 _integrations.install()
+_legacy.install()

@@ -16,6 +16,7 @@ from mhc_compile.model import mixers
 from mhc_compile.model.plan import OUTSIDE
 from mhc_compile.options import Tuning
 from mhc_compile.passes import nodes
+from mhc_compile.passes.detect import NO_LAYER, UNRELATED
 from mhc_compile.passes.recompute import Block
 from mhc_compile.records import Decisions, Skipped
 from mhc_compile.runtime.calls import Call
@@ -69,8 +70,10 @@ class Ledger:
         self._runs += 1
         block_of = {member: index for index, block in enumerate(run.blocks, first) for member in block.adds}
         sites = {add: self.add_site(site, graph, block_of.get(add)) for add, site in matched.sites.items()}
-        rewritten = {add for site in matched.sites.values() for add in site.candidate.split.adds}
-        reasons = {**matched.found.skipped, **{seen.candidate.add: reason for seen, reason in matched.match.declined}}
+        rewritten = {add for site in matched.sites.values() for add in site.reading.split.adds}
+        declined = {seen.add: reason for seen, reason in matched.match.declined}
+        proven = {add: reason for add, reason in matched.found.skipped.items() if reason not in (UNRELATED, NO_LAYER)}
+        reasons = {**matched.found.skipped, **declined, **proven}
         reasons |= matched.found.spelled.missed
         if run.spelled is not None:
             sites |= self._add_spelled(matched, run.spelled, graph, block_of)
@@ -86,16 +89,16 @@ class Ledger:
         chain, before = self._chains.get(arriving.age, (None, -1)) if arriving else (None, run)
         if chain is None:
             chain, self._opened = self._opened, self._opened + 1
-        self._chains[site.head.age] = chain, run
+        self._chains[site.leaving.age] = chain, run
         for mixer in {site.opener, site.mixer} - {None} - self._mixers:
             self._mixers.add(mixer)  # type: ignore[arg-type]
             self.decisions.mixers += 1
             self.decisions.added_parameters += sum(map(math.prod, mixers.shapes(site.rule, slot.width)))
-        dtype = site.tuning.stream_dtype or nodes.example(site.candidate.add).dtype
+        dtype = site.tuning.stream_dtype or nodes.example(site.add).dtype
         record = records.Site(
             self.path(site.owner, site.call),
             type(site.owner).__name__,
-            *_source(site.candidate.add, site.call),
+            *_source(site.add, site.call),
             graph=graph,
             chain=chain,
             position=slot.position,
@@ -109,7 +112,7 @@ class Ledger:
             mixing=site.rule.mixing,
             single_pass=site.rule.single_pass,
             dtype=str(dtype).removeprefix("torch."),
-            kernels=_kernel_path(site.tuning.kernels, nodes.device(site.candidate.add), dtype),
+            kernels=_kernel_path(site.tuning.kernels, nodes.device(site.add), dtype),
             mixer=self.key(site.mixer, site.call),
             opening_mixer=site.opener and self.key(site.opener, site.call),
             block=block,

@@ -5,6 +5,11 @@ UNPREPARED = (
     "not be kept equal across ranks. Call mhc_compile.prepare(model, args) on every rank, before DDP, fully_shard, "
     "parallelize_module or the split into pipeline stages."
 )
+UNOPENED = (
+    "{} opens a chain of checkpoint format 1, whose first branch takes the opening read. That branch is cut by a graph "
+    "break, starts with an autograd.Function, or runs other ops than in eval mode. Compile the model with "
+    'backend="mhc", with no break in that branch.'
+)
 
 
 class MHCError(RuntimeError):

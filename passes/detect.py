@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from torch import fx
 
-from mhc_compile.passes import channels, nodes, spelled, sums, trunk
+from mhc_compile.passes import channels, nodes, readings, spelled, sums, trunk
 from mhc_compile.passes.facts import Facts
 from mhc_compile.passes.spelled import Spelled
 from mhc_compile.passes.sums import Split
@@ -25,20 +25,17 @@ NO_AXIS = "a reshape on the skip splits the channel axis"
 
 @dataclass(eq=False)
 class Candidate:
-    """A residual add, which is a site if the plan says so. Without ``readers`` its branch, if any, began outside."""
+    """A residual add, which discovery may give a slot."""
 
     split: Split
     origin: fx.Node  # where the trunk comes from: another site's add, a graph input, or any other op
     steps: list[Step]  # from the origin to the skip
-    layer: fx.Node | None  # the last layer of the branch
-    fork: int = 0  # how many of the steps come before the branch leaves the trunk
-    readers: list[fx.Node] = field(default_factory=list)  # the branch's nodes that read the trunk
-    branch: list[fx.Node] = field(default_factory=list)
-    axis: int = -1  # the channel axis, should a chain open here
+    layer: fx.Node  # the last layer of the branch
+    fork: int  # how many of the steps come before the branch leaves the trunk
+    readers: list[fx.Node]  # the branch's nodes that read the trunk
+    axis: int  # the channel axis, should a chain open here
     start: "Candidate | None" = None  # the first site of the unbroken run that this one continues
     depth: int = 1  # the length of that run, up to here
-    displaced: list["Candidate"] = field(default_factory=list)  # earlier adds that looked like sites until this one
-    beside_spelled: bool = False  # its graph holds mHC that the model spells out
 
     @property
     def add(self) -> fx.Node:
@@ -58,9 +55,11 @@ class Detection:
     graph: fx.Graph
     facts: Facts
     trunk: Trunk
-    candidates: list[Candidate]
+    candidates: dict[fx.Node, Candidate]  # by their last adds
     skipped: dict[fx.Node, str]
     spelled: Spelled
+    adds: list[fx.Node]  # all that a plan could make a site
+    known_readings: readings.Known = field(default_factory=readings.Known, compare=False)
     _passages: dict[tuple[Route, fx.Node | None], Passage | None] = field(default_factory=dict, compare=False)
 
     def passage(self, route: Route, end: fx.Node | None) -> Passage | None:
@@ -88,17 +87,17 @@ def detect(graph: fx.Graph, planned: bool = False) -> Detection:
     for node in graph.nodes:
         if node not in facts.static and sums.terms(node) and nodes.shape(node):
             detector.judge(node)
-    candidates, own = detector.finish(), Spelled() if planned else spelled.find(graph, facts)
-    for candidate in candidates:
-        candidate.beside_spelled = own.is_present
-    return Detection(graph, facts, detector.trunk, candidates, detector.skipped, own)
+    absorbed = {add for site in detector.sites.values() for add in site.split.adds}
+    skipped = {add: reason for add, reason in detector.skipped.items() if add not in absorbed}
+    own = Spelled() if planned else spelled.find(graph, facts)
+    adds = [node for node in graph.nodes if readings.is_add(node)]
+    return Detection(graph, facts, detector.trunk, detector.sites, skipped, own, adds)
 
 
 class _Detector:
     def __init__(self, facts: Facts, steps: Trunk, planned: bool) -> None:
         self.facts, self.trunk, self.planned = facts, steps, planned
         self.sites: dict[fx.Node, Candidate] = {}
-        self.unseen: list[Candidate] = []
         self.skipped: dict[fx.Node, str] = {}
 
     def judge(self, add: fx.Node) -> None:
@@ -115,16 +114,6 @@ class _Detector:
             reasons.append(verdict)
         if candidates:
             self.skipped[add] = next((reason for reason in reasons if reason != UNRELATED), UNRELATED)
-        if self.skipped.get(add) in (UNRELATED, NO_LAYER):
-            self.unseen += filter(None, map(self._unseen_site, candidates))
-
-    def finish(self) -> list[Candidate]:
-        """The candidates, in order."""
-        absorbed = {add for site in self.sites.values() for add in site.split.adds}
-        unseen = [site for site in self.unseen if absorbed.isdisjoint(site.split.adds)]
-        for add in absorbed:
-            self.skipped.pop(add, None)
-        return sorted([*self.sites.values(), *unseen], key=lambda site: self.facts.order[site.add])
 
     def _skip_path(self, split: Split) -> tuple[fx.Node, list[Step]]:
         return self.trunk.path(split.skip.value, ON_THE_SKIP)
@@ -187,10 +176,7 @@ class _Detector:
             for site in nested:
                 del self.sites[site.add]
                 self.skipped[site.add] = NESTED
-            verdict = self._examine(split)
-            if isinstance(verdict, Candidate):
-                verdict.displaced += [item for site in nested for item in (*site.displaced, site)]
-            return verdict
+            return self._examine(split)
         layers = (item.layer for item in reached if item.layer is not None)
         return self._build(split, reach, max(layers, key=self.facts.order.__getitem__))
 
@@ -229,7 +215,7 @@ class _Detector:
         axis = channels.find_axis(values[fork], reach, self.trunk)
         if axis not in axes:
             return NO_AXIS
-        return Candidate(split, origin, steps, layer, fork, readers, branch, axes[axis])
+        return Candidate(split, origin, steps, layer, fork, readers, axes[axis])
 
     def _nearest(self, readers: list[fx.Node], branch: list[fx.Node], split: Split) -> list[fx.Node]:
         """The readers inside the innermost module call that holds a whole residual.
@@ -274,29 +260,9 @@ class _Detector:
             else:
                 continue
             del self.sites[site.add]
-            extended.displaced = [*site.displaced, site]
             self._accept(extended)
             return True
         return False
-
-    def _unseen_site(self, split: Split) -> Candidate | None:
-        """An add of a graph input and something from another input: a site, if a graph break hides its branch."""
-        origin, steps = self._skip_path(split)
-        if origin.op != "placeholder":
-            return None
-        stack, branch = _tensors(split.others), set()
-        while stack:
-            node = stack.pop()
-            if node in self.sites:
-                return None
-            if node not in branch and node not in self.facts.static:
-                branch.add(node)
-                stack += self.facts.inputs[node]
-        if not any(node.op == "placeholder" and node is not origin for node in branch):
-            return None
-        ordered = sorted(branch, key=self.facts.order.__getitem__)
-        layer = next((node for node in reversed(ordered) if node in self.facts.layers), None)
-        return Candidate(split, origin, steps, layer, branch=ordered)
 
 
 def _tensors(terms: Iterable[sums.Term]) -> list[fx.Node]:

@@ -93,7 +93,7 @@ class Facts:
         if node.op == "placeholder":
             return not nodes.is_tensor(node) or dynamo.is_static_input(node)
         operands = [item for item in node.all_input_nodes if nodes.is_tensor(item) or item in self.inputs[node]]
-        if nodes.name(node) in ("to", "type_as"):
+        if nodes.name(node) in nodes.FIRST_ARGUMENT_ONLY:
             operands = operands[:1]
         return self.static.issuperset(operands) and not _RANDOM.fullmatch(nodes.name(node))
 
@@ -105,6 +105,13 @@ class Facts:
         opaque = opaque or getattr(node.target, "namespace", "aten") != "aten" or hasattr(node.target, "overloads")
         weights = (item for item in node.all_input_nodes if item in self.static and nodes.is_tensor(item))
         return opaque and any(sum(size != 1 for size in nodes.shape(weight)) >= 2 for weight in weights)
+
+    def weights(self, layer: fx.Node) -> list[fx.Node]:
+        """The graph inputs that a layer's constant operands are made from."""
+        found = [item for item in layer.all_input_nodes if item in self.static]
+        for node in found:
+            found += [item for item in node.all_input_nodes if item not in found]
+        return [node for node in found if node.op == "placeholder" and nodes.is_float(node)]
 
     def _last_use(self, node: fx.Node) -> int:
         if node.op == "placeholder":

@@ -1,13 +1,14 @@
 """The decisions that a rewrite carries out. Two calls with equal layouts can share one compiled graph."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch import fx
 
 from mhc_compile.definition import Rule
 from mhc_compile.options import Tuning
-from mhc_compile.passes.detect import Candidate
+from mhc_compile.passes.sums import Split
 from mhc_compile.passes.trunk import Route
 
 Item = TypeVar("Item")
@@ -26,14 +27,22 @@ class Spec(NamedTuple):
 class Connection(NamedTuple):
     """What to emit for one site."""
 
-    candidate: Candidate
+    split: Split
     route: Route | None  # from the streams that it continues; None where it opens a chain
     opening: int | None  # the mixer that opens the chain
-    early: bool  # that mixer's read feeds the branch, as in format 1
+    early: Any  # None, or in format 1 what hands that mixer's read to the branch
     mixer: int
     axis: int
     rule: Rule
     tuning: Tuning
+
+    @property
+    def add(self) -> fx.Node:
+        return self.split.adds[-1]
+
+    def stream_dtype(self, example: torch.Tensor) -> torch.dtype:
+        """For a sum like the example."""
+        return self.tuning.stream_dtype or example.dtype
 
 
 class Arrival(NamedTuple):

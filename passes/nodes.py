@@ -1,6 +1,7 @@
 """What one node of a traced or recorded graph is: its op, its example value, and where in the model it comes from."""
 
 import functools
+import math
 import operator
 import os
 import re
@@ -67,9 +68,10 @@ VIEWS = frozenset(
 )
 PARTS = frozenset(["getitem", "select", "narrow", "chunk", "split", "unbind"])  # those that take some of its elements
 # Ops that take only a size, dtype or device from these tensor arguments.
-_FIRST_ARGUMENT_ONLY = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
+FIRST_ARGUMENT_ONLY = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
 _NO_VALUES = re.compile(r"new_(zeros|ones|empty|full|tensor)|\w+_like|detach")
-_WRAPPERS = os.path.join("mhc_compile", "wrappers.py")  # our own frames around a module's forward
+# Our own frames around a module's forward.
+_WRAPPERS = (os.path.join("mhc_compile", "entry.py"), os.path.join("mhc_compile", "compat", "frames.py"))
 _FRAME = re.compile(r'File "(.*)", line (\d+), in (.*)\n(?: {4}(.*))?')
 
 
@@ -159,8 +161,18 @@ def is_float(node: object) -> bool:
     return isinstance(node, fx.Node) and is_tensor(node) and example(node).is_floating_point()
 
 
-def _is_complex(node: fx.Node) -> bool:
-    return is_tensor(node) and example(node).is_complex()
+def carries_tensors(node: fx.Node) -> bool:
+    """Whether values flow through the node: it is a tensor, several, or an assignment to one."""
+    return is_tensor(node) or holds_tensors(node) or name(node) == "setitem"
+
+
+def _is_integer(node: fx.Node) -> bool:
+    return is_tensor(node) and not (example(node).is_floating_point() or example(node).is_complex())
+
+
+def elements(node: fx.Node) -> int:
+    """The tensor's size, leaving out axes that depend on data."""
+    return math.prod(size for size in shape(node) if isinstance(size, int))
 
 
 def shape(node: fx.Node) -> tuple[int | str, ...]:
@@ -176,8 +188,12 @@ def value_inputs(node: fx.Node) -> list[fx.Node]:
     op = name(node)
     if _NO_VALUES.fullmatch(op):
         return []
-    inputs = node.all_input_nodes[:1] if op in _FIRST_ARGUMENT_ONLY else node.all_input_nodes
-    return [item for item in inputs if is_float(item) or holds_tensors(item) or _is_complex(item)]
+    inputs = node.all_input_nodes[:1] if op in FIRST_ARGUMENT_ONLY else node.all_input_nodes
+    return [item for item in inputs if carries_tensors(item) and not _is_integer(item)]
+
+
+def is_uninitialised(node: fx.Node) -> bool:
+    return "empty" in name(node)
 
 
 def scopes(node: fx.Node) -> tuple[Any, ...]:

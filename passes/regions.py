@@ -94,8 +94,10 @@ def _outline(inputs: Sequence[fx.Node], body: Sequence[fx.Node], results: Any, d
         placeholder.meta = dict(node.meta)
 
     def hold(node: fx.Node, value: object) -> fx.Node:
-        node.target = node.name
-        setattr(attributes, node.name, value)
+        """AOTAutograd knows the parameters of a frozen model by the names that Dynamo gave them."""
+        name = str(node.target)
+        node.target = name if name.isidentifier() and getattr(attributes, name, value) is value else f"{node.name}_held"
+        setattr(attributes, node.target, value)
         return node
 
     for regions, group in itertools.groupby(body, lambda node: of(node)[depth : depth + 1]):

@@ -11,20 +11,21 @@ from torch.fx.proxy import GraphAppendingTracer
 
 from mhc_compile import kernels, ops
 from mhc_compile.compat import dynamo
-from mhc_compile.passes import nodes, regions, streams, trunk
-from mhc_compile.passes.detect import Candidate, Detection
+from mhc_compile.passes import nodes, regions, trunk
+from mhc_compile.passes.detect import Detection
 from mhc_compile.passes.layout import Connection, Layout
 from mhc_compile.passes.recompute import STEP, Scheduled
-from mhc_compile.passes.streams import Operand, Streams, Weaver
-from mhc_compile.passes.trunk import KEEPS_VALUES, Kind, Step
+from mhc_compile.passes.streams import Operand, SiteBuilder, Streams
+from mhc_compile.passes.sums import Split
+from mhc_compile.passes.trunk import Kind, Step
 
 
 def rewrite(found: Detection, layout: Layout, names: Sequence[str]) -> fx.Graph:
     """A new flat graph with the layout's connections. ``names`` has an identifier for each mixer."""
-    return _Rewriter(found, layout, names).build()
+    return Rewriter(found, layout, names).build()
 
 
-class _Rewriter(Weaver):
+class Rewriter(SiteBuilder):
     """Copies the graph node by node, and adds what the streams need beside each."""
 
     def __init__(self, found: Detection, layout: Layout, names: Sequence[str]) -> None:
@@ -36,18 +37,17 @@ class _Rewriter(Weaver):
         self.masks: dict[fx.Node, Operand] = {}
         self.mixers: list[list[Operand]] = []
 
-        self.connections = {connection.candidate.add: connection for connection in layout.connections}
-        self.absorbed = {add for connection in layout.connections for add in connection.candidate.split.adds[:-1]}
+        self.connections = {connection.add: connection for connection in layout.connections}
+        self.absorbed = {add for connection in layout.connections for add in connection.split.adds[:-1]}
         routes = [item.route for item in layout.connections if item.route] + [item.route for item in layout.departures]
         self.links = {step.result: step for route in routes for step in trunk.joined(route.steps)}
         self.dropouts = {step.result for route in routes for step in route.steps if step.kind is Kind.DROPOUT}
 
-        early = [connection for connection in layout.connections if connection.early and connection.route is None]
-        self.first_readers: dict[fx.Node, list[Connection]] = defaultdict(list)
-        for connection in early:
-            self.first_readers[connection.candidate.readers[0]].append(connection)
+        self.first_readers: dict[fx.Node, list[Connection]] = defaultdict(list)  # of the trunk, in format 1
+        for connection in (connection for connection in layout.connections if connection.early):
+            self.first_readers[connection.early.candidate.readers[0]].append(connection)
         self.overrides: dict[fx.Node, dict[fx.Node, fx.Node]] = defaultdict(dict)  # inputs of those readers
-        self.early_gates: dict[Candidate, tuple[Operand, int]] = {}
+        self.early_gates: dict[fx.Node, Operand] = {}
 
     def build(self) -> fx.Graph:
         inputs = self.found.graph.find_nodes(op="placeholder")
@@ -109,9 +109,9 @@ class _Rewriter(Weaver):
 
     def _visit(self, node: fx.Node) -> None:
         for connection in self.first_readers.get(node, ()):
-            self._read_early(connection)
+            connection.early.emit(self, connection)
         if node in self.connections:
-            self._connect(self.connections[node])
+            self._run_site(self.connections[node])
         elif node in self.dropouts:
             # One mask for the read and all streams, drawn as the plain model would draw it.
             source = self.value(node.all_input_nodes[0])
@@ -126,19 +126,19 @@ class _Rewriter(Weaver):
             self.streams[node] = self.advance(self.streams[step.source], step)
             self._switch_gradients(step, False)
 
-    def _read(self, values: Operand, mixer: int, connection: Connection) -> tuple[Operand, Operand]:
-        example = nodes.example(connection.candidate.add)
+    def read(self, values: Operand, mixer: int, connection: Connection) -> tuple[Operand, Operand]:
+        example = nodes.example(connection.add)
         tokens = list(example.shape)
         width = int(tokens.pop(connection.axis))  # a mixer has one width, so the graph must too
         rule, path = (
             connection.rule,
-            kernels.choose(connection.tuning.kernels, example.device, stream_dtype(connection)),
+            kernels.choose(connection.tuning.kernels, example.device, connection.stream_dtype(example)),
         )
         arguments = (values, *self.mixers[mixer], rule.text, path)
         name = self.names[mixer]
         call = self.tracer.create_proxy("call_function", ops.read, arguments, {}, name)
         call.node.meta["mhc_site"] = (connection, example)
-        scheduled = connection.candidate.add, rule, connection.tuning.recompute, stream_dtype(connection), width, tokens
+        scheduled = connection.add, rule, connection.tuning.recompute, connection.stream_dtype(example), width, tokens
         call.node.meta[STEP] = Scheduled(*scheduled)
         read, gates = (
             self.tracer.create_proxy("call_function", operator.getitem, (call, index), {}, f"{name}_{part}")
@@ -146,79 +146,29 @@ class _Rewriter(Weaver):
         )
         return read, gates
 
-    def _copies(self, connection: Connection, node: fx.Node, value: Operand, axis: int) -> Operand:
-        """The streams that a chain opens with."""
-        example, dtype, device = nodes.example(node), stream_dtype(connection), nodes.device(connection.candidate.add)
-        start = streams.channels_last(value, axis)
-        if (example.dtype, example.device) != (dtype, device):
-            start = start.to(device, dtype)
-        if self.found.facts.edited(node, node, None):
-            start = start.clone(memory_format=torch.contiguous_format)
-        return streams.copies(start, example.ndim, connection.rule.streams)
+    def is_overwritten(self, node: fx.Node, connection: Connection) -> bool:
+        own = connection.split.adds if node in connection.split.other_tensors else ()
+        return self.found.facts.edited(node, node, None, own) or node is self._target(connection.split)
 
-    def _open(self, connection: Connection) -> Streams:
-        site, axis = connection.candidate, connection.axis
-        assert connection.opening is not None
-        values = self._copies(connection, site.split.skip.value, self.product(site.split.skip), axis)
-        if connection.early:
-            gates, at = self.early_gates[site]
-            for step in trunk.joined(site.steps[site.fork :]):
-                gates, at = self.move_tokens(gates, 1, step, at), trunk.moved_axis(step, at) or 0
-        else:
-            gates = self._read(values, connection.opening, connection)[1]
-        return Streams(values, gates, connection.rule.streams, axis, stream_dtype(connection), nodes.device(site.add))
-
-    def _read_early(self, connection: Connection) -> None:
-        """Format 1 gives the opening read to the first branch."""
-        site, dtype = connection.candidate, stream_dtype(connection)
-        fork, skip = site.forked, site.steps[site.fork :]
-        assert connection.opening is not None
-        axis = next(start for start, end in trunk.axis_map(fork, skip).items() if end == connection.axis)
-        read, gates = self._read(self._copies(connection, fork, self.value(fork), axis), connection.opening, connection)
-        self.early_gates[site] = gates, axis
-        if nodes.device(fork) != nodes.device(site.add):
-            read = read.to(nodes.device(fork))
-        seen = {fork: streams.like(read, dtype, axis, nodes.example(fork)).node}
-        used = {item for reader in site.readers for item in reader.all_input_nodes}
-        views = [step for step in skip if step.kind in KEEPS_VALUES]
-        while views and views[-1].result not in used:
-            views.pop()
-        for step in views:
-            if step.source in seen:
-                seen[step.result] = self.run(step, fx.Proxy(seen[step.source], self.tracer), True).node
-        for reader in site.readers:
-            self.overrides[reader].update(seen)
-
-    def _target(self, site: Candidate) -> fx.Node | None:
-        """The tensor that an in-place sum must still update, because an alias or the caller sees it."""
-        target = site.add
-        while target in site.split.adds:
-            if (inner := nodes.mutated(target)) is None:
-                return None
-            last, target = target, inner
-        return target if self.found.facts.is_observed(site.add) or self.found.facts.is_observed(last) else None
-
-    def _connect(self, connection: Connection) -> None:
-        site, example = connection.candidate, nodes.example(connection.candidate.add)
-        if connection.route is None:
-            current = self._open(connection)
-        else:
-            current = self.streams[site.split.skip.value].cast(stream_dtype(connection), example.device)
-            current = self.skip_factors(current, site)
-        target, summands = self._target(site), [item for term in site.split.others for item in term.tensors]
-        edited = any(self.found.facts.edited(item, item, None, site.split.adds) for item in summands)
-        branch = self.branch(site, connection.axis, edited or target in summands)
+    def write_read(self, current: Streams, branch: Operand, connection: Connection) -> tuple[Operand, Operand, Operand]:
         arguments = (current.values, branch, current.gates, *current.blend(branch))
         name = f"{self.names[connection.mixer]}_streams"
         values = self.tracer.create_proxy("call_function", ops.write, arguments, {}, name)
-        read, gates = self._read(values, connection.mixer, connection)
-        self.streams[site.add] = current._replace(values=values, gates=gates, factor=None, shift=None)
-        read = streams.like(read, current.dtype, connection.axis, example)
-        if target is not None:
+        return values, *self.read(values, connection.mixer, connection)
+
+    def _target(self, split: Split) -> fx.Node | None:
+        """The tensor that an in-place sum must still update, because an alias or the caller sees it."""
+        target = add = split.adds[-1]
+        while target in split.adds:
+            if (inner := nodes.mutated(target)) is None:
+                return None
+            last, target = target, inner
+        return target if self.found.facts.is_observed(add) or self.found.facts.is_observed(last) else None
+
+    def _run_site(self, connection: Connection) -> None:
+        arrived = None if connection.route is None else self.streams[connection.split.skip.value]
+        read, self.streams[connection.add] = self.connect(connection, arrived, example := nodes.example(connection.add))
+        if (target := self._target(connection.split)) is not None:
             read = self.value(target).copy_(read)
         read.node.meta["example_value"] = example
-        self.copies[site.add] = read.node
-
-
-def stream_dtype(connection: Connection) -> torch.dtype:
-    return connection.tuning.stream_dtype or nodes.example(connection.candidate.add).dtype
+        self.copies[connection.add] = read.node

@@ -15,7 +15,7 @@ from torch import Tensor, fx
 
 from mhc_compile.compat import tensors
 from mhc_compile.passes import nodes, trunk
-from mhc_compile.passes.detect import Candidate
+from mhc_compile.passes.layout import Connection
 from mhc_compile.passes.sums import Term
 from mhc_compile.passes.trunk import Kind, Step
 
@@ -93,7 +93,7 @@ def laid_out(value: Operand, order: list[int]) -> Operand:
     return value.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])
 
 
-class Weaver(abc.ABC):
+class StreamBuilder(abc.ABC):
     """Takes streams along the trunk of a graph. A subclass says what the graph's nodes stand for."""
 
     @abc.abstractmethod
@@ -196,18 +196,61 @@ class Weaver(abc.ABC):
         first, *factors = (self.value(x) if isinstance(x, fx.Node) else x for x in (term.value, *term.factors))
         return functools.reduce(operator.mul, factors, first if start is None else start)
 
-    def skip_factors(self, streams: Streams, site: Candidate) -> Streams:
-        """The streams times the factors that the add itself puts on the skip."""
-        skip = site.split.skip
-        return scale(streams, self.product(skip, torch.ones_like(self.value(skip.value)))) if skip.factors else streams
+    def move_gates(self, gates: Operand, steps: Iterable[Step], axis: int) -> Operand:
+        for step in trunk.joined(steps):
+            gates, axis = self.move_tokens(gates, 1, step, axis), trunk.moved_axis(step, axis) or 0
+        return gates
 
-    def branch(self, site: Candidate, axis: int, overwritten: bool) -> Operand:
+
+class SiteBuilder(StreamBuilder):
+    """Also runs sites."""
+
+    @abc.abstractmethod
+    def is_overwritten(self, node: fx.Node, connection: Connection) -> bool:
+        """Whether the node's tensor changes in place while the backward may need it."""
+
+    @abc.abstractmethod
+    def read(self, values: Operand, mixer: int, connection: Connection) -> tuple[Operand, Operand]:
+        """The read and the gates."""
+
+    @abc.abstractmethod
+    def write_read(self, current: Streams, branch: Operand, connection: Connection) -> tuple[Operand, Operand, Operand]:
+        """The written streams, their read and the next gates."""
+
+    def connect(self, connection: Connection, arrived: Streams | None, example: Tensor) -> tuple[Operand, Streams]:
+        """The read that stands for a sum like ``example``, and its streams. Without ``arrived`` a chain opens."""
+        skip, axis, dtype = connection.split.skip, connection.axis, connection.stream_dtype(example)
+        if arrived is None:
+            assert connection.opening is not None
+            values = self.copies_of(skip.value, self.product(skip), axis, connection, example)
+            early = connection.early
+            gates = early.gates(self, connection) if early else self.read(values, connection.opening, connection)[1]
+            current = Streams(values, gates, connection.rule.streams, axis, dtype, example.device)
+        else:
+            current = arrived.cast(dtype, example.device)
+            if skip.factors:
+                current = scale(current, self.product(skip, torch.ones_like(self.value(skip.value))))
+        values, read, gates = self.write_read(current, self._branch(connection), connection)
+        return like(read, dtype, axis, example), Streams(values, gates, current.number, axis, dtype, example.device)
+
+    def copies_of(self, node: fx.Node, value: Operand, axis: int, connection: Connection, example: Tensor) -> Operand:
+        """The streams that a chain opens with."""
+        start, wanted = channels_last(value, axis), (example.device, connection.stream_dtype(example))
+        if (nodes.device(node), nodes.example(node).dtype) != wanted or connection.split.skip.factors:
+            start = start.to(*wanted)
+        if self.is_overwritten(node, connection):
+            start = start.clone(memory_format=torch.contiguous_format)
+        return copies(start, len(nodes.shape(node)), connection.rule.streams)
+
+    def _branch(self, connection: Connection) -> Operand:
         """The sum of everything but the skip, in the trunk's shape, channels last."""
-        terms = [term for term in site.split.others if term.tensors or term.value != 0]
-        branch = functools.reduce(operator.add, map(self.product, terms))
-        if not any(nodes.shape(item) == nodes.shape(site.add) for term in terms for item in term.tensors):
-            branch = branch.expand_as(self.value(site.split.skip.value))
-        return channels_last(branch.clone() if overwritten else branch, axis).contiguous()
+        split = connection.split
+        branch = functools.reduce(operator.add, map(self.product, split.nonzero_others))
+        if not split.others_have_its_shape:
+            branch = branch.expand_as(self.value(split.skip.value))
+        if any([self.is_overwritten(item, connection) for item in split.other_tensors]):
+            branch = branch.clone()
+        return channels_last(branch, connection.axis).contiguous()
 
 
 def scale(streams: Streams, factor: Operand) -> Streams:

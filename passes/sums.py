@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from torch import fx
@@ -31,6 +32,18 @@ class Split:
     skip: Term
     others: tuple[Term, ...]
     adds: tuple[fx.Node, ...]
+
+    @cached_property
+    def nonzero_others(self) -> list[Term]:
+        return [term for term in self.others if term.tensors or term.value != 0]
+
+    @cached_property
+    def other_tensors(self) -> list[fx.Node]:
+        return [item for term in self.others for item in term.tensors]
+
+    @cached_property
+    def others_have_its_shape(self) -> bool:
+        return any(nodes.shape(item) == nodes.shape(self.adds[-1]) for item in self.other_tensors)
 
 
 def terms(node: fx.Node) -> list[Term]:

@@ -46,7 +46,6 @@ _CLAMP = {"clamp", "clip", "clamp_min", "clamp_max", "nan_to_num"}
 _INDEXED = re.compile(r"masked_(fill|scatter)|index_(put|add|copy|fill)|(\w+_)?scatter(_add)?|copy|fill|zero|setitem")
 _NORM = {"layer_norm", "rms_norm", "normalize"}
 _REDUCTION = {"mean", "var", "std", "var_mean", "std_mean", "sum", "norm", "linalg_norm", "linalg_vector_norm"}
-STATISTICS = _NORM | _REDUCTION
 _ACTIVATION = re.compile(
     r".*[ers]lu6?|gelu|silu|mish|hard\w+|soft(plus|sign|shrink)|log_?sigmoid|tanhshrink|_?threshold"
 )
@@ -173,6 +172,11 @@ def assigns(node: fx.Node) -> bool:
     return _INDEXED.fullmatch(nodes.name(node)) is not None or nodes.mutated(node) is not None
 
 
+def gathers(node: fx.Node) -> bool:
+    """Whether the op puts values at some indices of a tensor."""
+    return _INDEXED.fullmatch(op := nodes.name(node)) is not None and op not in ("masked_fill", "copy", "fill", "zero")
+
+
 def _only_slices(index: object) -> bool:
     return all(item is ... or isinstance(item, slice) for item in (index if isinstance(index, tuple) else [index]))
 
@@ -206,12 +210,19 @@ class Trunk:
 
         ``age`` grows with each write, and is None for a node without streams. ``known`` keeps the answers.
         """
-        if age(node) is not None:
-            return Route(node)
-        if node not in known:
-            earlier = ((self.route(step.source, age, known), step) for step in self._choices(node))
-            routes = [Route(route.origin, (*route.steps, step)) for route, step in earlier if route is not None]
-            known[node] = max(routes, key=lambda route: (age(route.origin), -len(route.steps)), default=None)
+        pending = [node]  # a trunk may have more ops than Python has stack
+        while pending:
+            last = pending.pop()
+            if age(last) is not None:
+                known[last] = Route(last)
+            elif last in known:
+                continue
+            elif open_ends := [step.source for step in self._choices(last) if step.source not in known]:
+                pending += [last, *open_ends]
+            else:
+                earlier = ((known[step.source], step) for step in self._choices(last))
+                routes = [Route(route.origin, (*route.steps, step)) for route, step in earlier if route is not None]
+                known[last] = max(routes, key=lambda route: (age(route.origin), -len(route.steps)), default=None)
         return known[node]
 
     def _choices(self, node: fx.Node) -> Sequence[Step]:
@@ -256,7 +267,7 @@ class Trunk:
     def _operands(self, node: fx.Node) -> list[fx.Node]:
         """The inputs that differ from stream to stream. A clamp's limits are shared by all streams."""
         op = nodes.name(node)
-        inputs = self._facts.inputs[node] if op in _SAME | _RESHAPE else node.all_input_nodes
+        inputs = self._facts.inputs[node] if op in _SAME | _RESHAPE | {"expand_as"} else node.all_input_nodes
         inputs = [item for item in inputs if nodes.is_tensor(item) or nodes.holds_tensors(item)]
         inputs = [item for item in inputs if item not in self._facts.static]
         return [item for item in inputs if op not in _CLAMP or nodes.shape(item)]

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import mhc_compile
 from mhc_compile.compat import inductor
-from mhc_compile.runtime import carry
+from mhc_compile.runtime import states
 from tests.by_hand import Chain, assert_same, chains, outcome, randomise, stored_plan
 from tests.models import WIDTH, Block, Branch, Net, assert_by_hand, break_graph, by_hand, compiled, inputs, mixed
 
@@ -454,11 +454,11 @@ def test_streams_die_with_an_output_that_a_cuda_graph_returns_again_and_again(mo
         return run
 
     monkeypatch.setattr(inductor, "compile_graph", replaying)
-    monkeypatch.setattr(carry, "filed", {})  # another test's tensors may still be alive
+    monkeypatch.setattr(states, "filed", {})  # another test's tensors may still be alive
     net = mixed(Net(depth=2))
     with torch.no_grad():
         expected = by_hand(net, inputs())
         blocks = [compiled(block) for block in net.blocks]
         for _ in range(2):
             assert_same(net.head(blocks[1](blocks[0](net.embed(inputs())))), expected)
-            assert not carry.filed
+            assert not states.filed

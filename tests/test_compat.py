@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from mhc_compile import HyperConnection
 from mhc_compile.compat import checkpointing, dynamo, frames, inductor, modes, modules, tensors
-from mhc_compile.runtime import stack
+from mhc_compile.runtime import contexts
 from tests.models import Block
 
 
@@ -78,7 +78,7 @@ def test_the_stack_shows_calls_and_functions_and_stops_at_a_backward():
     class Probe(nn.Module):
         @torch.compiler.disable
         def forward(self, x):
-            context = stack.current()
+            context = contexts.current()
             path = [type(call.module) for call in context.call.path]
             seen.append(
                 (path, frames.in_backward(), checkpointing.is_inside(), context.options and context.options.tuning)
@@ -92,13 +92,13 @@ def test_the_stack_shows_calls_and_functions_and_stops_at_a_backward():
     class Opaque(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):
-            return torch.tensor(stack.current().function is not None)
+            return torch.tensor(contexts.current().function is not None)
 
     Outer()(torch.ones(1, requires_grad=True))
     assert seen == [([Outer, Probe], False, True, None), ([Probe], True, True, None)]
     torch.compile(Probe(), backend="mhc", options={"recompute": 2})(torch.ones(1))
     assert seen[-1] == ([Probe], False, False, {"recompute": 2})
-    assert Opaque.apply(torch.ones(1)) and stack.current().function is None
+    assert Opaque.apply(torch.ones(1)) and contexts.current().function is None
 
 
 def test_what_dynamo_skips():

@@ -120,7 +120,7 @@ def test_detection_looks_at_each_node_a_bounded_number_of_times(monkeypatch):
                 self.order = Counted(self.order)
 
         monkeypatch.setattr(detect, "Facts", Facts)
-        assert sum(bool(site.readers) for site in detect.detect(graph).candidates) == depth
+        assert len(detect.detect(graph).candidates) == depth
         return len(seen)
 
     facts = detect.Facts

@@ -10,7 +10,7 @@ from torch import nn
 import mhc_compile
 from mhc_compile import definition
 from mhc_compile.definition import MIXINGS
-from mhc_compile.runtime import carry
+from mhc_compile.runtime import states
 from tests.by_hand import Chain, assert_same, chains, outcome, randomise, stored_plan
 from tests.models import WIDTH, Block, Net, assert_by_hand, by_hand, compiled, inputs, mixed
 
@@ -225,8 +225,8 @@ def test_a_thousand_steps_leave_nothing_behind(backward, compiler):
     gc.collect()
     gc.disable()
     try:
-        before, filed = tensors_after(1), len(carry.filed)
+        before, filed = tensors_after(1), len(states.filed)
         assert tensors_after(1000) == before
-        assert len(carry.filed) == filed
+        assert len(states.filed) == filed
     finally:
         gc.enable()

@@ -9,12 +9,14 @@ from typing import Any
 
 from torch import fx
 
-from mhc_compile import wrappers
 from mhc_compile.backend.compilation import Compilation, Compiler
 from mhc_compile.compat import dynamo, frames, inductor, modes, patches
-from mhc_compile.errors import MHCWarning
+from mhc_compile.eager import discovery
+from mhc_compile.eager.runner import RUNNER
+from mhc_compile.errors import MHCError, MHCWarning
 from mhc_compile.options import Options
-from mhc_compile.runtime import stack
+from mhc_compile.runtime import contexts
+from mhc_compile.runtime.contexts import Context
 
 _warned: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -50,13 +52,32 @@ def _recorded(keywords: Mapping[str, Any]) -> Callable[[FrameType], Callable[[],
     options = functools.cache(lambda: _parse(keywords))
 
     def enter(frame: FrameType) -> Callable[[], object]:
-        stack.enter_compiled(frame, options())
-        if modes.is_on():
-            return lambda: None
-        modes.push(wrappers.runner)
-        return modes.pause
+        context, leave = contexts.enter_compiled(frame, options())
+        paused = modes.pause()
+        try:
+            _discover(context)
+        except BaseException:
+            leave()
+            raise
+        finally:
+            modes.resume(paused)
+        if paused is not None:
+            return leave
+        modes.push(RUNNER)
+        return lambda: (modes.pause(), leave())
 
     return enter
+
+
+def _discover(context: Context) -> None:
+    """Search a new model before Dynamo traces it. If it cannot be run for that, its graph may still show the sites."""
+    try:
+        discovery.at_first_sight(context)
+    except MHCError as error:
+        if error.__cause__ is None:
+            raise
+    if context.arguments is not None:
+        context.tape.record_inputs(context.arguments[1:], context.call)
 
 
 def _before(other: Compiler) -> Compiler:
@@ -67,16 +88,16 @@ def _before(other: Compiler) -> Compiler:
 
 def _warn_unless_found(compilation: Compilation) -> None:
     """A later graph may still have sites, so the verdict waits until the outermost call returns."""
-    context = stack.current()
+    context = contexts.current()
     outside, path = context.call.outside, context.call.path
-    if context.tape.observer is None and not frames.in_backward() and "warns" not in outside.notes:
-        outside.notes["warns"] = True
+    if context.tape.observer is None and not frames.in_backward() and not outside.warns:
+        outside.warns = True
         subject = path[0].module if path else compilation.captured.code
-        weakref.finalize(outside, _warn, outside.notes, subject).atexit = False
+        weakref.finalize(outside, _warn, vars(outside), subject).atexit = False
 
 
-def _warn(notes: Mapping[str, Any], subject: Any) -> None:
-    if "found" not in notes and subject not in _warned:
+def _warn(outside: Mapping[str, Any], subject: Any) -> None:
+    if not outside.get("found_sites") and subject not in _warned:
         _warned.add(subject)
         warnings.warn(
             'backend="mhc" found no residual add to rewrite, so this runs as the plain model under Inductor. '

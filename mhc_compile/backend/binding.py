@@ -1,30 +1,33 @@
 """One call of one graph: its sites, the layout that they need, and the tensors that go in and out."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
-import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 
-from mhc_compile import wrappers
+from mhc_compile import entry
 from mhc_compile.backend import flows
 from mhc_compile.backend.captured import Captured, Path
 from mhc_compile.compat import tensors
-from mhc_compile.distributed import fsdp, ranks
-from mhc_compile.eager import early, following, sites, taps
-from mhc_compile.errors import MHCError
-from mhc_compile.model.plan import WRAPPED, plan_of
+from mhc_compile.distributed import ranks
+from mhc_compile.eager import following, runner, sites, taps
+from mhc_compile.eager.slices import Slice
+from mhc_compile.errors import UNOPENED, MHCError
+from mhc_compile.format1.graphs import EarlyRead
+from mhc_compile.model.wrappers import wrapped_of
 from mhc_compile.options import Options, Tuning
 from mhc_compile.passes import nodes
-from mhc_compile.passes.detect import Candidate
 from mhc_compile.passes.layout import Arrival, Connection, Departure, Layout, Spec
-from mhc_compile.passes.trunk import KEEPS_VALUES
-from mhc_compile.runtime import carry, matching
+from mhc_compile.passes.readings import OTHER, Reading, Source
+from mhc_compile.passes.trunk import KEEPS_VALUES, Kind
+from mhc_compile.runtime import matching, states
+from mhc_compile.runtime.adds import History
 from mhc_compile.runtime.calls import Call
-from mhc_compile.runtime.carry import Carry, Head
+from mhc_compile.runtime.contexts import Arguments, Context
 from mhc_compile.runtime.graphs import GraphMatch
-from mhc_compile.runtime.matching import Match, Mixer
-from mhc_compile.runtime.stack import Arguments, Context
+from mhc_compile.runtime.matching import Match, Mixer, Site
+from mhc_compile.runtime.states import ChainPosition, StreamState
 
 _INLINED = Arguments("forward", (), {})
 
@@ -38,23 +41,18 @@ def _is_among(tensor: Tensor, args: Sequence[Any]) -> bool:
 
 
 class Binding(GraphMatch):
-    """``layout`` is None where the graph holds only part of a site's sum, and must run through the recorder."""
+    """``layout`` is None where the graph cannot tell its sites, and must run through the recorder."""
 
-    def __init__(
-        self,
-        captured: Captured,
-        context: Context,
-        called: Sequence[nn.Module],
-        inputs: dict[fx.Node, Tensor],
-        match: Match,
-    ) -> None:
+    def __init__(self, captured: Captured, context: Context, scope: dict[str, Any], match: Match) -> None:
         super().__init__(captured.found, match)
-        self.captured, self.context, self.called, self.inputs = captured, context, called, inputs
+        self.captured, self.context, self._scope = captured, context, scope
+        self.called, self.inputs = captured.read(scope)
         self.layout: Layout | None = None
         self.mixers: dict[Mixer, list[Tensor]] = {}
         self._contexts: dict[Path, Context] = {(): context}
-        self._peeked: dict[fx.Node, tuple[Head, Carry] | str | None] = {}
-        self._leaving: list[Head] = []
+        self._peeked: dict[fx.Node, tuple[ChainPosition, StreamState] | str | None] = {}
+        self._before: dict[Reading, tuple[Slice, Reading] | None] = {}
+        self._leaving: list[ChainPosition] = []
         self._outer = set(context.call.path)
 
     def context_at(self, path: Path) -> Context:
@@ -68,45 +66,84 @@ class Binding(GraphMatch):
     def options(self, call: Call) -> Options | None:
         return self.context.options
 
-    def _peek(self, node: fx.Node) -> tuple[Head, Carry] | str | None:
+    def _peek(self, node: fx.Node) -> tuple[ChainPosition, StreamState] | str | None:
         if node not in self._peeked:
             self._peeked[node] = following.peek(self.inputs[node], self.context) if node in self.inputs else None
         return self._peeked[node]
 
-    def incoming(self, node: fx.Node) -> Head | None:
+    def incoming(self, node: fx.Node) -> ChainPosition | None:
         return found[0] if isinstance(found := self._peek(node), tuple) else None
 
     def lost(self) -> str | None:
         return next((found for found in self._peeked.values() if isinstance(found, str)), None)
 
-    def outside_branch(self, candidate: Candidate) -> tuple[Call | None, Sequence[Call]] | None:
-        return flows.outside_branch(candidate, self.found, self.inputs, self.context)
+    def weight(self, node: fx.Node) -> object:
+        return self._weights[node]
+
+    @cached_property
+    def _weights(self) -> dict[fx.Node, object]:
+        return self.captured.read_weights(self._scope)
+
+    def may_hold_sites(self, call: Call) -> bool:
+        return call.module is None or runner.may_hold_sites(call)
+
+    def _before_graph(self, reading: Reading) -> tuple[Slice, Reading] | None:
+        """For an add whose branch may have begun before the graph."""
+        if reading.inputs and reading not in self._before and reading.root in self.inputs:
+            others = [self.inputs[node] for node in reading.inputs if node in self.inputs]
+            self._before[reading] = flows.before_graph(self.inputs[reading.root], others, self.context)
+        return self._before.get(reading)
+
+    def sources(self, reading: Reading) -> Iterable[tuple[History, Source]]:
+        if (before := self._before_graph(reading)) is None:
+            return super().sources(reading)
+        (_, inputs), *earlier = before[0].sources(before[1])
+        own = (
+            item._replace(made_from=item.made_from | inputs.made_from * bool(item.made_from & OTHER))
+            for item in reading.sources
+        )
+        return [*((self, source) for source in own), *earlier]
+
+    def has_unknown(self, reading: Reading) -> bool:
+        return reading.has_unknown or ((before := self._before_graph(reading)) is not None and before[1].has_unknown)
+
+    def is_candidate(self, reading: Reading) -> bool:
+        before = self._before_graph(reading)
+        return super().is_candidate(reading) or (before is not None and before[0].is_candidate(before[1]))
+
+    def in_branches(self) -> set[fx.Node]:
+        inside = {path for path in self.captured.all_paths if any(wrapped_of(self.called[at]).is_branch for at in path)}
+        return {node for node, path in self.captured.paths.items() if path in inside}
 
     def holds_all_of(self, call: Call) -> bool:
         """Whether the call starts and ends within this graph."""
         if call not in self._outer:
             return call.module is not None
         innermost = call is self.context.call and self.captured.is_whole
-        return innermost and wrappers.is_whole_call(self.captured.code, call.module)  # type: ignore[arg-type]
+        return innermost and entry.is_whole_call(self.captured.code, call.module)  # type: ignore[arg-type]
 
     def resolve(self) -> "Binding":
-        self.place_all()
         for path in self.captured.layer_paths:
             self.context_at(path).call.note_layer()
-        if self._is_in_doubt():
+        for context in self._contexts.values():
+            if wrapped_of(context.call.module).is_branch:
+                context.call.note_branch()
+        try:
+            self.place_all()
+            if self._needs_eager_fallback():
+                return self
+        except MHCError:  # the recorder sees more than a graph does, and raises it again if it is right
             return self
         for site in self.sites.values():
-            if site.opener is not None and site.slot.early and not site.candidate.readers:
-                raise MHCError(early.UNOPENED.format(type(site.owner).__name__))
             for mixer in filter(None, (site.opener, site.mixer)):
-                self.mixers[mixer] = sites.parameters(mixer, site, nodes.device(site.candidate.add))
+                self.mixers[mixer] = sites.parameters(mixer, site, nodes.device(site.add))
         index = {mixer: position for position, mixer in enumerate(self.mixers)}
         connections = tuple(
             Connection(
-                site.candidate,
+                site.reading.split,
                 self.routes.get(add),
                 None if site.opener is None else index[site.opener],
-                site.slot.early,
+                self._early_read(site) if site.opener is not None and site.slot.early else None,
                 index[site.mixer],
                 site.slot.axis,
                 site.rule,
@@ -129,26 +166,50 @@ class Binding(GraphMatch):
         inside = dict.fromkeys(self.context_at(path).call for path in self.captured.all_paths)
         return [call for call in inside if self.holds_all_of(call)]
 
-    def _is_in_doubt(self) -> bool:
-        """Whether the recorder, which meets the adds one by one, could read this graph in another way."""
+    def _early_read(self, site: Site) -> EarlyRead:
+        if (candidate := self.candidate(site.add)) is None:
+            raise MHCError(UNOPENED.format(type(site.owner).__name__))
+        return EarlyRead(candidate)
+
+    def _needs_eager_fallback(self) -> bool:
+        """Whether the recorder, which meets the ops one by one, could read this graph in another way."""
         match, tape = self.match, self.context.tape
         if any(tape.entry(tensor, self.context.call).value.is_open for tensor in self.inputs.values()):
             return True
-        if self._splits_an_edit():
+        if self._splits_an_edit() or self._splits_an_activation():
             return True
         for seen, reason in match.declined:
-            if reason == matching.UNPLANNED and not self.holds_all_of(seen.call) and match.is_pending(seen.call):
+            may_go_on = reason in (matching.UNPLANNED, matching.WAITING) and not self.holds_all_of(seen.call)
+            if may_go_on and match.is_pending(seen.call):
                 return True
-        for add, site in self.sites.items():
-            if site.slot.waits not in (None, match.lookalikes(self.sightings[add], site.owner, site.slot)):
-                return True
-        try:
-            for context in self._contexts.values():
-                if context.call.active and match.plan(context.call.module) and self.holds_all_of(context.call):
-                    match.check_complete(context.call)
-        except MHCError:
-            return True
+        for context in self._contexts.values():
+            if match.plan(context.call.module) and self.holds_all_of(context.call):
+                match.audit(context.call)
         return False
+
+    @property
+    def _in_branch(self) -> bool:
+        wrapped = wrapped_of(self.context.call.module)
+        return wrapped.is_branch and not wrapped.around_sites
+
+    def _splits_an_activation(self) -> bool:
+        """Whether a break falls inside ``h * sigmoid(h)``, or inside a branch that has edited the trunk in place."""
+        if self._in_branch:
+            return any(map(self.incoming, self.captured.edited_inputs))
+        if any(self.reach(node, node) for node in self.captured.half_activated):
+            return True
+        routes = [
+            *self.routes.values(),
+            *(reached[0] for _, node in self.captured.float_outputs if (reached := self.reach(node, None))),
+        ]
+        edited = {route.origin for route in routes if any(step.kind is Kind.EDIT for step in route.steps)}
+        given = (
+            [self.context.tape.entry(tensor, self.context.call).value for tensor in self.inputs.values()]
+            if edited
+            else []
+        )
+        starts = [value for node, value in zip(self.inputs, given, strict=False) if node in edited]
+        return any(one.is_function_of(other) or other.is_function_of(one) for one in starts for other in given)
 
     def _splits_an_edit(self) -> bool:
         """Whether a break falls inside ``x[i] = x[i] + y``. Only the tape can then tell each stream's own ``x[i]``."""
@@ -159,39 +220,36 @@ class Binding(GraphMatch):
     def _departures(self) -> Iterator[Departure]:
         """Outputs that hold a chain's latest read take its streams along, unless nothing can need them."""
         continued = {route.origin for route in self.routes.values()}
-        path = self.context.call.path
-        in_branch = any((wrapped := vars(call.module).get(WRAPPED)) and not wrapped.around_sites for call in path[-1:])
         for position, node in self.captured.float_outputs:
             if (reached := self.reach(node, None)) is None:
                 continue
-            route, head = reached
+            route, at = reached
             site, plain = self.sites.get(route.origin), all(step.kind in KEEPS_VALUES for step in route.steps)
-            if site is None and in_branch:
+            if site is None and self._in_branch:
                 continue
             if (route.origin in continued and not self._may_fork(route.origin)) or (
-                site and self._ends_here(site.holder)
+                site and self._ends_here(site.root)
             ):
                 continue
             if plain or not any(user in self.found.facts.layers for user in node.users):
-                self._leaving.append(head)
+                self._leaving.append(at)
                 yield Departure(position, route)
 
     def _may_fork(self, origin: fx.Node) -> bool:
-        """Whether streams that the graph continues may also be needed after it, by a second head."""
+        """Whether streams that the graph continues may also be needed after it, by a second at."""
         return self.captured.graph_break is not None and origin in self.sites
 
-    def _ends_here(self, holder: Call) -> bool:
-        plan = plan_of(holder.module)
-        return plan is not None and plan.ends_chains and holder.parent is holder.outside and self.holds_all_of(holder)
+    def _ends_here(self, root: Call) -> bool:
+        return self.holds_all_of(root) and self.match.ends_pass(root)
 
     def _arrival(self, node: fx.Node) -> Arrival:
         found = self._peek(node)
         assert isinstance(found, tuple)
-        head, start = found
-        tensor, rule = self.inputs[node], head.rule
-        streams = Spec((rule.streams, head.width), start.dtype, tensor.device, tensor.requires_grad)
+        at, start = found
+        tensor, rule = self.inputs[node], at.rule
+        streams = Spec((rule.streams, at.width), start.dtype, tensor.device, tensor.requires_grad)
         gates = Spec((rule.gates,), start.gates.dtype, tensor.device, tensor.requires_grad)
-        return Arrival(self.captured.inputs[node], head.axis, streams, gates)
+        return Arrival(self.captured.inputs[node], at.axis, streams, gates)
 
     def run(self, compiled: Callable[..., Any], args: Sequence[Any], summaries: flows.Flows) -> Sequence[Any]:
         layout, context, found = self.layout, self.context, list(self.sites.values())
@@ -199,8 +257,10 @@ class Binding(GraphMatch):
         self.match.commit()
         context.tape.sites += len(found)
         if found or layout.spelled:
-            context.call.outside.notes["found"] = True
-        extra = [tensor for mixer in ranks.whole_mixers(self.found, found, self.mixers).values() for tensor in mixer]
+            context.call.outside.found_sites = True
+        extra = [
+            tensor for mixer in ranks.whole_mixers(self.found.facts, found, self.mixers).values() for tensor in mixer
+        ]
         for arrival in layout.arrivals:
             extra += self._receive(args[arrival.input], arrival)
         before = {node: context.tape.entry(tensor, context.call).value for node, tensor in self.inputs.items()}
@@ -208,32 +268,25 @@ class Binding(GraphMatch):
         outputs = list(outputs)
         for departure, (streams, _) in zip(layout.departures, pairs, strict=True):
             tensor = outputs[departure.output]
-            if (sent := self._sendable(tensor, streams)) is not tensor and not _is_among(tensor, args):
-                outputs[departure.output] = sent
+            if not _is_among(tensor, args):  # a CUDA graph returns one object at every replay, which would never die
+                own = tensor if tensor.requires_grad else tensor.detach()
+                outputs[departure.output] = following.sendable(own, streams, context)
         made = summaries.record(outputs, before, self.call, context)
-        for departure, head, pair in zip(layout.departures, self._leaving, pairs, strict=True):
+        for departure, at, pair in zip(layout.departures, self._leaving, pairs, strict=True):
             tensor = outputs[departure.output]
-            leaving = Carry(head, *pair, tensor)
+            leaving = StreamState(at, *pair, tensor)
             leaving.watched = following.is_watched(context)
             context.tape.bind_streams(tensor, made[departure.output], leaving)
-            carry.send(tensor, leaving)
+            states.send(tensor, leaving)
         return outputs
 
     def _receive(self, tensor: Tensor, arrival: Arrival) -> list[Tensor]:
         streams = following.streams_behind(tensor, self.context)
         assert streams is not None
-        pair = taps.streams_of(streams, tensor, following.is_watched(self.context)), streams.gates
+        pair = taps.continued(streams, tensor, following.is_watched(self.context))
         streams.take()
         wanted = arrival.streams.requires_grad
         return [
             (item if item.requires_grad == wanted else item.detach().requires_grad_(wanted)).contiguous()
             for item in pair
         ]
-
-    def _sendable(self, tensor: Tensor, streams: Tensor) -> Tensor:
-        if tensor.is_inference():
-            with torch.inference_mode(False):  # an ordinary tensor, so that an in-place edit is noticed
-                return tensor.clone()
-        if not tensor.requires_grad:  # a CUDA graph returns one object at every replay, whose streams would never die
-            return tensor.detach()
-        return fsdp.ahead_of_streams(tensor, streams, self.context.call)

@@ -8,6 +8,7 @@ from torch import Tensor, fx, nn
 
 from mhc_compile.compat import dynamo, modules
 from mhc_compile.passes import detect, facts, nodes, regions, trunk
+from mhc_compile.passes.trunk import Kind
 
 Path = tuple[int, ...]  # module calls, outermost first
 
@@ -30,7 +31,9 @@ class Captured:
         for node in self.body:  # a call of a module that has no source belongs to the code around it
             keys = (key for key in nodes.scopes(node) if key.partition("@")[0] in known)
             self.paths[node] = tuple(self.calls.setdefault(key, len(self.calls)) for key in keys)
-        self.flowing = [node for node in self.inputs if nodes.is_float(node) and node not in self.found.facts.static]
+        floats = [node for node in self.inputs if nodes.is_float(node)]
+        self.flowing = [node for node in floats if not dynamo.is_owned_input(node)]
+        self._floats, self._read_floats = floats, frame.reader([sources[self.inputs[node]] for node in floats])
         self._called = frame.reader([known[key.partition("@")[0]] for key in self.calls])
         self._flowing = frame.reader([sources[self.inputs[node]] for node in self.flowing])
 
@@ -39,6 +42,9 @@ class Captured:
         called = [modules.unwrap(module) for module in self._called(scope)]
         pairs = zip(self.flowing, self._flowing(scope), strict=True)
         return called, {node: value for node, value in pairs if isinstance(value, Tensor)}  # a float may pose as one
+
+    def read_weights(self, scope: dict[str, Any]) -> dict[fx.Node, object]:
+        return dict(zip(self._floats, self._read_floats(scope), strict=True))
 
     @property
     def is_whole(self) -> bool:
@@ -67,6 +73,19 @@ class Captured:
         parts = (node for node in self.body if nodes.name(node) in nodes.PARTS and _leaves(node))
         sources = (node.all_input_nodes[0] for node in parts if nodes.is_float(node.args[0]))
         return [node for node in sources if self.graph_break or not self.found.facts.layers]
+
+    @cached_property
+    def half_activated(self) -> Sequence[fx.Node]:
+        """Tensors that outlive a graph break beside an elementwise function of themselves, as h and sigmoid(h) do."""
+        results = [node for node in regions.outputs(self.graph) if nodes.is_tensor(node)] if self.graph_break else []
+        steps = [step for node in results if (step := self.found.trunk.step(node)) and step.kind is Kind.ACTIVATION]
+        masks = [node for node in results if not nodes.is_float(node) and trunk.is_pointwise(nodes.name(node))]
+        sources = [*(step.source for step in steps), *(item for node in masks for item in node.all_input_nodes)]
+        return [node for node in sources if nodes.is_float(node) and (node in results or node in self.inputs)]
+
+    @cached_property
+    def edited_inputs(self) -> Sequence[fx.Node]:
+        return [node for node in self.flowing if self.found.facts.edited(node, node, None)]
 
     def fused_layers(self) -> Iterator[fx.Node]:
         """Layers of torch.nn that ran as one op, which shows no adds."""

@@ -9,26 +9,24 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from mhc_compile import decisions, kernels, ops, wrappers
+from mhc_compile import decisions, kernels, ops
 from mhc_compile.backend import fallback
 from mhc_compile.backend.binding import Binding
+from mhc_compile.backend.cached import CachedMatch
 from mhc_compile.backend.captured import Captured
 from mhc_compile.backend.flows import Flows
-from mhc_compile.backend.repeat import Again, Repeat
 from mhc_compile.compat import dynamo, inductor, modes, modules, tensors
-from mhc_compile.discovery import growth, methods, search
-from mhc_compile.discovery.growth import Change
 from mhc_compile.distributed import shards
-from mhc_compile.eager import following
+from mhc_compile.eager import discovery, methods
+from mhc_compile.eager.discovery import Change
 from mhc_compile.errors import MHCError
 from mhc_compile.model import attach
 from mhc_compile.passes import nodes, pipeline, regions
 from mhc_compile.passes.layout import Arrival, Layout, Spec
 from mhc_compile.passes.recompute import Block
-from mhc_compile.passes.rewrite import stream_dtype
-from mhc_compile.runtime import stack
-from mhc_compile.runtime.matching import Match, Unsearched
-from mhc_compile.runtime.stack import Context
+from mhc_compile.runtime import contexts, search
+from mhc_compile.runtime.contexts import Context
+from mhc_compile.runtime.matching import Match, Unsearched, mixer_path
 
 Compiler = Callable[[fx.GraphModule, list[Any]], Callable[..., Any]]
 
@@ -38,17 +36,21 @@ _pending = threading.local()  # what a graph's guard has just found, for the run
 class Compilation:
     """The callable that the backend returns. It finds each call's mixers and streams, and runs the graph.
 
+    Its guard only reads. Where a model has not been searched for sites, the guard fails, and the compilation searches:
+
+        Dynamo traces -> the graph shows an unsearched add -> discovery attaches mixers -> Dynamo traces again
+
     An error is kept for the call to raise. Raised here it would be wrapped, or swallowed under ``suppress_errors``.
     """
 
     def __init__(self, module: fx.GraphModule, examples: Sequence[Any], compiler: Compiler | None) -> None:
-        frame, context = dynamo.Frame(), stack.current()
+        frame, context = dynamo.Frame(), contexts.current()
         self.before = self.after = module
         self.captured = Captured(module, frame)
         self.layout: Layout | None = None
         self.blocks: list[Block] = []
         self.with_backward = torch.is_grad_enabled() or any(map(dynamo.sets_grad, self.captured.body))
-        self._repeat: Repeat | None = None
+        self._cached: CachedMatch | None = None
         self._grown = False
 
         called, inputs = self.captured.read(frame.locals)
@@ -56,23 +58,25 @@ class Compilation:
         try:
             if self._expose(context, called, [item for item, _ in frame.modules().values()]):
                 frame.restart()
-            bound = self._bind(context, called, inputs, first=True)
+            bound = self._search_and_bind(context, frame.locals)
             for connection in bound.layout.connections if bound.layout else ():
-                device = nodes.device(connection.candidate.add)
-                kernels.require(connection.tuning.kernels, connection.rule, device, stream_dtype(connection))
+                example = nodes.example(connection.add)
+                kernels.require(
+                    connection.tuning.kernels, connection.rule, example.device, connection.stream_dtype(example)
+                )
             if bound.layout and (tuning := bound.layout.spelled):
                 for read in self.captured.found.spelled.reads:
                     dtype = tuning.stream_dtype or read.streams.dtype
                     kernels.require(tuning.kernels, read.rule, nodes.device(read.node), dtype)
         except MHCError as error:
-            bound, context.call.outside.notes["found"] = error.with_traceback(None), True
+            bound, context.call.outside.found_sites = error.with_traceback(None), True
         if self._grown:
             frame.restart()  # Dynamo guards on what attaching changes, so this spares the second call a recompile
         if isinstance(bound, Binding) and bound.layout is not None:
             self.layout = bound.layout
             names = {mixer: site for site in bound.sites.values() for mixer in (site.opener, site.mixer)}
-            self._names = [re.sub(r"\W", "_", names[mixer].path(mixer)) for mixer in bound.mixers]
-            self._flows = Flows(self.captured.found, inputs.keys(), bound.sites)
+            self._names = [re.sub(r"\W", "_", mixer_path(names[mixer].root, mixer)) for mixer in bound.mixers]
+            self._flows = Flows(self.captured.found, inputs.keys(), bound.sites, bound.in_branches())
             self._compiled = self._build(bound.layout, examples, compiler)
             decisions.log(self.describe(bound), self.after)
         self._refused = isinstance(bound, MHCError)
@@ -99,53 +103,60 @@ class Compilation:
                 change.protect(module)
                 module.register_forward_pre_hook(attach.keep_unfused)
             for module, name in unwrapped:
-                change.protect(module)
-                wrappers.wrap_method(module, name)
+                change.wrap_method(module, name)
         return bool(fused or unwrapped)
 
-    def _bind(self, context: Context, called: list[nn.Module], inputs: dict[fx.Node, Tensor], first: bool) -> Binding:
+    def _search_and_bind(self, context: Context, scope: dict[str, Any]) -> Binding:
         """Match the graph with this call. Modules that have not been searched for sites are searched first."""
-        bind = functools.partial(Binding, self.captured, context, called, inputs)
-        head_of = functools.partial(following.head_of, context=context)
-        binding = bind(Match())
-        if first and not all(map(binding.holds_all_of, context.call.path)):
-            self._grown |= wrappers.grower.grow_at_first_sight(context, head_of)
-        searched = set()
+        bind = functools.partial(Binding, self.captured, context, scope)
+        binding, searched = bind(Match(tentative=True)), set()
+        if not all(map(binding.holds_all_of, context.call.path)):
+            self._grown |= discovery.at_first_sight(context)
         while True:
             try:
-                return bind(Match()).resolve()
+                return bind(Match(tentative=True)).resolve()
             except Unsearched as unsearched:
-                holder = unsearched.holder
-            if holder.module in searched:
-                raise MHCError(growth.unsearchable(holder.module, "running it once more did not reach them"))  # type: ignore[arg-type]
-            searched.add(holder.module)
+                root = unsearched.root
+            if root.module in searched:
+                raise discovery.unsearchable(root.module, "running it once more did not reach them")
+            searched.add(root.module)
             try:
                 found = search.draft(bind, binding.holds_all_of)
             except Unsearched as unsearched:
-                wrappers.grower.grow(unsearched.holder, context, head_of)
+                discovery.during(unsearched.root, context)
             else:
                 with Change(context.tape.observer) as change:
-                    wrappers.grower.attach(found, [*called, context.call.module], change)  # type: ignore[list-item]
+                    discovery.cover(change.attach(found, filter(None, [*binding.called, context.call.module])))
             self._grown = True
 
     def _guard(self, scope: dict[str, Any]) -> bool:
-        if self._refused:  # Dynamo tries a new graph's guards before its first call
-            return True
-        paused = modes.pause()
+        """Dynamo would swallow an exception here, Ctrl-C too. Any graph of the frame can raise it in its call."""
         try:
-            context, (called, inputs) = stack.current(), self.captured.read(scope)
-            bound: Any = self._repeat and self._repeat.again(context, called, inputs.values())
-            if not bound:
-                bound = self._bind(context, called, inputs, first=False)
-                if bound.layout is not None and bound.layout != self.layout:
-                    return False
-                self._repeat = Repeat.of(bound)
-        except MHCError as error:  # any graph of the frame can raise it, so none is compiled for that
-            bound = error.with_traceback(None)
-        finally:
-            modes.resume(paused)
+            if self._refused:  # Dynamo tries a new graph's guards before its first call
+                return True
+            paused = modes.pause()
+            try:
+                bound = self._match(contexts.current(), scope)
+            finally:
+                modes.resume(paused)
+        except Unsearched:
+            return False
+        except BaseException as error:
+            bound = error.with_traceback(None) if isinstance(error, MHCError) else error
         _pending.call = self, bound
-        return True
+        return bound is not None
+
+    def _match(self, context: Context, scope: dict[str, Any]) -> Any:
+        """What ``__call__`` needs, or None if this call needs another graph."""
+        if self._cached is not None:
+            called, inputs = self.captured.read(scope)
+            if (mixers := self._cached.mixers(context, called, inputs.values())) is not None:
+                return self._cached, context, mixers
+        bound = Binding(self.captured, context, scope, Match(tentative=True)).resolve()
+        if bound.layout is not None and bound.layout != self.layout:
+            return None
+        self._cached = CachedMatch.of(bound)
+        return bound
 
     def _rewrite(self, layout: Layout) -> fx.GraphModule:
         graph, self.blocks = pipeline.run(self.captured.found, layout, self._names, self.with_backward)
@@ -187,13 +198,15 @@ class Compilation:
                 "An mHC graph ran without its guards, which find each call's mixers. Do not use skip_guard_eval_unsafe "
                 "or guard_filter_fn on a model with mixers."
             )
-        if isinstance(bound, MHCError):
+        if isinstance(bound, BaseException):
             self._refused = False
             raise bound
         paused = modes.pause()
         try:
-            if isinstance(bound, Again):
-                return self._run(*args, *bound.commit())
+            if isinstance(bound, tuple):
+                cached, context, mixers = bound
+                cached.commit(context)
+                return self._run(*args, *mixers)
             if bound.layout is None:
                 return fallback.run(bound, args)
             if (observer := bound.context.tape.observer) is not None:

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mhc_compile import wrappers
 from mhc_compile.checkpoint import parts, restoring
 from mhc_compile.checkpoint.parts import Part, Parts
 from mhc_compile.compat.distributed import holds_dtensors
 from mhc_compile.errors import MHCError
-from mhc_compile.model import attach, encoding, mixers, optimizers, parking, registry
+from mhc_compile.model import attach, encoding, mixers, parking, wrappers
 from mhc_compile.model.parking import BASE, OWNER
 from mhc_compile.model.plan import PLAN_KEY, Plan
+from mhc_compile.optim import optimizers, registry
 
 _OFF = "_mhc_adapter_off"  # the attached mixers are inactive because their adapter is disabled
 

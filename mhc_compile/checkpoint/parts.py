@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from mhc_compile.compat import modules
 from mhc_compile.errors import MHCError
 from mhc_compile.model import encoding, mixers
-from mhc_compile.model.plan import FORMAT_KEY, OUTSIDE, PLAN_KEY, Plan, plan_of
+from mhc_compile.model.plan import FORMAT_KEY, PLAN_KEY, Plan, plan_of
 
 
 @dataclass
@@ -102,8 +102,7 @@ def gather(model: nn.Module, state: Mapping[str, Any]) -> Parts:
 
 
 def _require_code(module: nn.Module, path: str, plan: Plan) -> None:
-    branches = {slot.branch for slot in plan.slots if slot.branch and slot.branch != OUTSIDE}
-    absent = [branch for branch in branches if not isinstance(modules.child(module, branch), nn.Module)]
+    absent = [branch for branch in plan.branches if not isinstance(modules.child(module, branch), nn.Module)]
     absent += [name for name in plan.methods if not inspect.isfunction(getattr(type(module), name, None))]
     if absent:
         refuse(f"its mHC sites need {some(join(path, name) for name in absent)}, which the model lacks")

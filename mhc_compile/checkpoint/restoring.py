@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mhc_compile import wrappers
-from mhc_compile.checkpoint import parts, undo
+from mhc_compile.checkpoint import parts
 from mhc_compile.checkpoint.parts import Parts
 from mhc_compile.compat.distributed import is_dtensor
 from mhc_compile.errors import MHCError
-from mhc_compile.model import attach, mixers, optimizers
+from mhc_compile.model import attach, mixers, undo, wrappers
 from mhc_compile.model.plan import COVERED, Plan, plan_of
+from mhc_compile.optim import optimizers
 
 
 def checked(model: nn.Module, state: Mapping[str, Any]) -> Parts:

@@ -8,12 +8,12 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from mhc_compile.checkpoint import parts, restoring, saving, undo
+from mhc_compile.checkpoint import parts, restoring, saving
 from mhc_compile.checkpoint.parts import Parts
 from mhc_compile.compat import modules
 from mhc_compile.compat.distributed import is_dtensor
 from mhc_compile.errors import MHCError
-from mhc_compile.model import encoding, mixers, parking
+from mhc_compile.model import encoding, mixers, parking, undo
 from mhc_compile.model.plan import FORMAT_KEY, PLAN_KEY, Plan, plan_of
 
 

@@ -18,8 +18,8 @@ from torch import Tensor, nn
 
 from mhc_compile.compat import inspection
 from mhc_compile.compat.tensors import tree_map_only
-from mhc_compile.discovery.state import arguments
 from mhc_compile.errors import MHCError
+from mhc_compile.model.preserving import arguments
 from mhc_compile.options import STREAM_DTYPES, Options
 
 Name = Annotated[

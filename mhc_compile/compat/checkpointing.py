@@ -7,8 +7,12 @@ from typing import Any
 
 import torch
 from torch.utils import checkpoint
+from torch.utils._python_dispatch import _pop_mode_temporarily
 
 Function = Callable[..., Any]
+
+_SELECTING = (checkpoint._CachingTorchDispatchMode, checkpoint._CachedTorchDispatchMode)
+_NONE = nullcontext()
 
 
 def is_inside() -> bool:
@@ -33,11 +37,26 @@ def adapt_recomputation(adapt: Callable[[Function, Sequence[Any]], Function]) ->
 def adapt_reentrant(adapt: Callable[[Function, Function, Sequence[Any]], Any]) -> None:
     """A reentrant checkpoint becomes ``adapt(apply, function, args)``. ``apply(function, *args)`` is the original."""
 
+    methods = {name: vars(checkpoint.CheckpointFunction)[name] for name in ("forward", "backward")}
+    unpatched: Any = type("CheckpointFunction", (torch.autograd.Function,), methods)
+
     def apply(cls: type, function: Function, preserve: bool, *args: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return unpatched.apply(function, preserve, *args)
         original = super(checkpoint.CheckpointFunction, cls).apply  # type: ignore[misc, arg-type]
         return adapt(lambda run, *inputs: original(run, preserve, *inputs), function, args)
 
     checkpoint.CheckpointFunction.apply = classmethod(apply)  # type: ignore[assignment, method-assign]
+
+
+def unselected() -> AbstractContextManager[Any]:
+    """Inside, selective checkpointing does not see the ops. It would count them, and make them run as ATen ops."""
+    depth = torch._C._len_torch_dispatch_stack()
+    return (
+        _pop_mode_temporarily()
+        if depth and isinstance(torch._C._get_dispatch_stack_at(depth - 1), _SELECTING)
+        else _NONE
+    )
 
 
 def shielded() -> AbstractContextManager[Any]:

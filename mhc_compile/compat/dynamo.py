@@ -1,5 +1,6 @@
 """Dynamo's view of the frame that it is compiling: its modules, its inputs and its guards."""
 
+import functools
 import inspect
 import re
 from collections.abc import Callable, Sequence
@@ -54,10 +55,12 @@ def backend_keywords(callback: Any) -> dict[str, Any]:
 
 def is_static_input(node: fx.Node) -> bool:
     """Whether a placeholder is a module's parameter or buffer."""
-    source = node.meta["source"]
-    return (
-        isinstance(node.meta.get("example_value"), nn.Parameter) or "._parameters[" in source or "._buffers[" in source
-    )
+    return isinstance(node.meta.get("example_value"), nn.Parameter) or is_owned_input(node)
+
+
+def is_owned_input(node: fx.Node) -> bool:
+    """Whether the frame took it from a module's tables. A parameter may also be an argument, as a soft prompt is."""
+    return "._parameters[" in node.meta["source"] or "._buffers[" in node.meta["source"]
 
 
 def sets_grad(node: fx.Node) -> bool | None:
@@ -119,7 +122,8 @@ class Frame:
     def reader(self, sources: Sequence[str]) -> Callable[[dict[str, Any]], list[Any]]:
         """A function from the locals of any call of this frame to the values of ``sources``."""
         scope = {**guards._get_closure_vars(), "G": self._tx.output.global_scope}
-        return eval(f"lambda L: [{', '.join(sources)}]", scope)  # as Dynamo evaluates them in its own guards
+        function = functools.cache(lambda: eval(f"lambda L: [{', '.join(sources)}]", scope))  # as in Dynamo's guards
+        return lambda scope: function()(scope)
 
     def guard(self, check: Callable[[dict[str, Any]], bool], description: str) -> None:
         """Reuse the graph only where ``check`` accepts the frame's locals. It runs after the other guards."""

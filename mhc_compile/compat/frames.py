@@ -3,8 +3,10 @@
 import contextlib
 import functools
 import inspect
+import threading
+import uuid
 from collections.abc import Callable, Iterator
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -35,16 +37,45 @@ def never_compile(function: Callable[..., Any], nor_callees: bool = False) -> No
     eval_frame.set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, below))
 
 
+class _Stance:
+    """Torch has one for the whole process. The last thread to leave ``uncompiled`` puts it back."""
+
+    lock, users, before = threading.Lock(), 0, eval_frame._stance
+
+
 @contextlib.contextmanager
 def uncompiled() -> Iterator[None]:
     """Inside, compiled functions run eagerly. Unlike ``set_stance``, it may be used inside a compiled call."""
-    callback, stance = set_eval_frame(None), eval_frame._stance
-    eval_frame._stance = eval_frame.DynamoStance("force_eager")
+    callback = set_eval_frame(None)
+    with _Stance.lock:
+        if not _Stance.users:
+            _Stance.before, eval_frame._stance = eval_frame._stance, eval_frame.DynamoStance("force_eager")
+        _Stance.users += 1
     try:
         yield
     finally:
-        eval_frame._stance = stance
+        with _Stance.lock:
+            _Stance.users -= 1
+            if not _Stance.users:
+                eval_frame._stance = _Stance.before
         set_eval_frame(callback)
+
+
+def _through(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+def new_entry(key: Any) -> Callable[..., Any]:
+    """A frame for Dynamo to start from, as it would not from one inside torch.nn. It keeps graphs per code object."""
+    name = f"compiled_{getattr(key, '__name__', 'function')}_{uuid.uuid4().hex[:8]}"
+    return FunctionType(_through.__code__.replace(co_name=name), globals())
+
+
+entry_for: Callable[[Any], Callable[..., Any]] = functools.lru_cache(maxsize=256)(new_entry)
+
+
+def is_entry(code: CodeType) -> bool:
+    return (code.co_filename, code.co_firstlineno) == (__file__, _through.__code__.co_firstlineno)
 
 
 def in_backward() -> bool:

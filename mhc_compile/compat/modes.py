@@ -71,6 +71,21 @@ def unobserved() -> Iterator[None]:
         yield
 
 
+def counting_edits() -> contextlib.AbstractContextManager[object]:
+    """Inside, results are ordinary tensors even in inference mode, so that an in-place edit of one is noticed."""
+    return _leave_inference_mode() if torch.is_inference_mode_enabled() else _AS_IT_IS
+
+
+@contextlib.contextmanager
+def _leave_inference_mode() -> Iterator[None]:
+    with torch._C._InferenceMode(False):
+        torch._C._set_grad_enabled(False)  # leaving the block puts it back
+        yield
+
+
+_AS_IT_IS = contextlib.nullcontext()
+
+
 def is_transformed() -> bool:
     """Whether something needs to see ATen ops: export, ``torch.func``, forward-mode AD or a dispatch mode."""
     return (

@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
+from torch import jit, nn
 from torch._dynamo import OptimizedModule
 from torch.nn.modules import module as base
 
 _WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 _HOOK_TABLES = ("_forward_pre_hooks", "_state_dict_hooks", "_load_state_dict_pre_hooks")
 REPLICATE = "_replicate_for_data_parallel"  # the method that nn.DataParallel copies a module with
+SCRIPTABLE = "__prepare_scriptable__"  # the method that gives torch.jit.script the module to compile
 
 
 def unwrap(module: Any) -> Any:
@@ -61,6 +62,19 @@ def owns(module: nn.Module, tensor: object) -> bool:
     return any([item is tensor for table in (module._buffers, module._parameters) for item in table.values()])
 
 
+def keeps(module: nn.Module, tensor: object) -> bool:
+    """Whether the tensor is a plain attribute of the module."""
+    return any([item is tensor for item in vars(module).values()])
+
+
+def is_scripted(module: nn.Module) -> bool:
+    return isinstance(module, jit.ScriptModule)
+
+
+def has_forward(module: nn.Module) -> bool:
+    return hasattr(module, "forward") if is_scripted(module) else type(module).forward is not nn.Module.forward
+
+
 def is_lazy(module: nn.Module) -> bool:
     return hasattr(module, "_initialize_hook")
 
@@ -99,21 +113,6 @@ def has_forward_pre_hook(module: nn.Module, hook: Callable[..., Any]) -> bool:
 def synchronised_by(ddp: nn.Module) -> list[nn.Parameter]:
     """The parameters that a ``DistributedDataParallel`` found when it was built."""
     return list(ddp._module_parameters)  # type: ignore[arg-type]
-
-
-def snapshot(module: nn.Module) -> Callable[[], None]:
-    """Return a function that puts back the module's own attributes, parameters, buffers and hooks."""
-    attributes = dict(vars(module))
-    tables = {name: dict(attributes[name]) for name in ("_parameters", "_buffers", *_HOOK_TABLES)}
-
-    def restore() -> None:
-        vars(module).clear()
-        vars(module).update(attributes)
-        for name, entries in tables.items():
-            attributes[name].clear()
-            attributes[name].update(entries)
-
-    return restore
 
 
 def is_sharded(module: nn.Module | None) -> bool:

@@ -10,6 +10,21 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 __all__ = ["tree_leaves", "tree_map_only"]
 
 
+def among(value: Any) -> list[Tensor]:
+    """The tensors in nested tuples, lists and dicts, and the attributes of objects there. Faster than a pytree."""
+    found, pending = [], [value]
+    for item in pending:
+        if isinstance(item, Tensor):
+            found.append(item)
+        elif isinstance(item, (tuple, list)):
+            pending += item
+        elif isinstance(item, dict):
+            pending += item.values()
+        elif attributes := getattr(item, "__dict__", None):
+            found += [inner for inner in attributes.values() if isinstance(inner, Tensor)]
+    return found
+
+
 def local(tensor: Tensor) -> Tensor:
     """The plain tensor inside a DTensor or a pending collective."""
     while (inner := getattr(tensor, "_local_tensor", getattr(tensor, "elem", None))) is not None:
@@ -83,6 +98,10 @@ def is_custom(node: object) -> bool:
     """Whether an autograd node is a Python function's, which may watch or change the gradient. FSDP2's does neither."""
     made_by = getattr(node, "_forward_cls", None)
     return made_by is not None and not made_by.__module__.startswith("torch.distributed")
+
+
+def has_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks)
 
 
 def stand_in(shape: tuple[int, ...], dtype: torch.dtype, spread: Any) -> Tensor:

@@ -8,7 +8,7 @@ from mhc_compile.compat.distributed import fsdp_parameters, is_fsdp_unit, is_rep
 from mhc_compile.errors import MHCError
 from mhc_compile.model import mixers
 from mhc_compile.runtime.calls import Call
-from mhc_compile.runtime.matching import Site
+from mhc_compile.runtime.matching import Site, mixer_path
 
 
 def require_reduced(site: Site) -> None:
@@ -16,17 +16,17 @@ def require_reduced(site: Site) -> None:
     path = site.call.path
     if not path or site.call.ddp is not None or not torch.is_grad_enabled() or frames.in_backward():
         return
-    notes = path[0].notes
-    if "reduced" not in notes:
-        notes["reduced"] = fsdp_parameters(path[0].module)  # type: ignore[arg-type]
-    reduced = notes["reduced"]
+    if path[0].sharded is None:
+        path[0].sharded = fsdp_parameters(path[0].module)  # type: ignore[arg-type]
+    reduced = path[0].sharded
     for owner, name in filter(None, (site.opener, site.mixer)) if reduced else ():
         names = (f"{name}_{part}" for part in mixers.PARTS)
         if any((owner, item) not in reduced and getattr(owner, item).requires_grad for item in names):
-            sharded = not {module for module, _ in reduced}.isdisjoint((site.holder.module or owner).modules())
+            sharded = not {module for module, _ in reduced}.isdisjoint((site.root.module or owner).modules())
             if sharded and not any(is_replicated(call.module) for call in path):
+                key = mixer_path(site.root, (owner, name))
                 raise MHCError(
-                    f"FSDP2 shards this model but not its mixer {site.path((owner, name))}, which would drift apart "
+                    f"FSDP2 shards this model but not its mixer {key}, which would drift apart "
                     "across ranks. Call mhc_compile.prepare(model, args) or mhc_compile.load before fully_shard, call "
                     "fully_shard on the whole model last, and keep the mixers out of ignored_params."
                 )

@@ -15,25 +15,27 @@ from mhc_compile.compat import tensors
 from mhc_compile.compat.distributed import is_dtensor
 from mhc_compile.errors import MHCError
 from mhc_compile.passes import nodes, trunk
-from mhc_compile.passes.detect import Candidate, Detection
+from mhc_compile.passes.detect import Candidate
+from mhc_compile.passes.facts import Facts
+from mhc_compile.passes.readings import Reading
 
 Groups = tuple[Any, ...]  # the process groups among which a trunk's tokens are divided
 
 _COLLECTIVE = re.compile(r".*(all_reduce|all_to_all|broadcast|permute_tensor|wait_tensor).*")
 
 
-def refuse(site: Candidate, cause: str) -> NoReturn:
+def refuse(site: Reading, cause: str) -> NoReturn:
     raise MHCError(
         f"The mHC site at {nodes.line(site.add)} cannot run: {cause}. The trunk must be replicated or sharded over "
         "tokens, as RowwiseParallel leaves it with output_layouts=Replicate() or Shard(1)."
     )
 
 
-def of_dtensor(site: Candidate, axis: int, early: bool) -> Groups:
+def of_dtensor(site: Reading, axis: int, early: Candidate | None = None) -> Groups:
     """The groups of a DTensor trunk, at the add, or where a chain that opens early leaves it."""
-    node = site.forked if early else site.add
+    node = early.forked if early else site.add
     if early:
-        axis = next(start for start, end in trunk.axis_map(node, site.steps[site.fork :]).items() if end == axis)
+        axis = next(start for start, end in trunk.axis_map(node, early.steps[early.fork :]).items() if end == axis)
     example = nodes.example(node)
     if not is_dtensor(example):
         refuse(site, "its skip is a plain tensor, and its sum a DTensor")
@@ -46,21 +48,21 @@ def of_dtensor(site: Candidate, axis: int, early: bool) -> Groups:
     return tuple(group for group, placement in _axes(example) if not placement.is_replicate())
 
 
-def of_plain_tensor(found: Detection, site: Candidate) -> Groups | None:
+def of_plain_tensor(facts: Facts, site: Reading) -> Groups | None:
     """The groups of a trunk that is each rank's local tensor. None if the branch does not show them.
 
     A plain tensor does not know that it is a shard. The branch does, where it wraps the trunk in a DTensor,
     and where it unwraps its result.
     """
     if "groups" not in site.add.meta:
-        site.add.meta["groups"] = _shown(found, site)
+        site.add.meta["groups"] = _shown(facts, site)
     return site.add.meta["groups"]
 
 
-def _shown(found: Detection, site: Candidate) -> Groups | None:
+def _shown(facts: Facts, site: Reading) -> Groups | None:
     sharded: dict[Any, bool] = {}
     seen = False
-    for example, gathered in _borders(found, site):
+    for example, gathered in _borders(facts, site):
         seen = True
         for group, placement in _axes(example):
             if placement.is_partial() and not gathered:
@@ -81,15 +83,16 @@ def _elements(example: Any) -> int:
     return math.prod(tensors.hint(size) or 1 for size in tensors.local(example).shape)
 
 
-def _borders(found: Detection, site: Candidate) -> Iterator[tuple[Any, bool]]:
+def _borders(facts: Facts, site: Reading) -> Iterator[tuple[Any, bool]]:
     """The DTensors next to the trunk at either end of the branch, and whether each was gathered to get there."""
     branch, elements = set(site.branch), _elements(nodes.example(site.add))
 
     def like_trunk(node: fx.Node) -> bool:
-        return nodes.is_float(node) and node not in found.facts.static and _elements(nodes.example(node)) == elements
+        return nodes.is_float(node) and node not in facts.static and _elements(nodes.example(node)) == elements
 
     ends = [item for term in site.split.others for item in term.tensors]
-    for start, forwards in ((site.readers, True), (ends, False)):
+    readers = [node for node in site.branch if not set(site.trunk).isdisjoint(facts.inputs[node])]
+    for start, forwards in ((readers, True), (ends, False)):
         pending = list(start)
         for node in pending:
             if node not in branch or not (like_trunk(node) or nodes.holds_tensors(node)):
@@ -98,5 +101,5 @@ def _borders(found: Detection, site: Candidate) -> Iterator[tuple[Any, bool]]:
                 yield nodes.example(node), False
             elif nodes.name(node) == "full_tensor":
                 yield nodes.example(node.all_input_nodes[0]), True
-            elif node not in found.facts.layers and not _COLLECTIVE.fullmatch(nodes.name(node)):
+            elif node not in facts.layers and not _COLLECTIVE.fullmatch(nodes.name(node)):
                 pending += [item for item in (node.users if forwards else node.all_input_nodes) if item not in pending]

@@ -15,8 +15,8 @@ from mhc_compile.distributed import placements
 from mhc_compile.distributed.placements import Groups
 from mhc_compile.errors import MHCError
 from mhc_compile.passes import nodes
-from mhc_compile.passes.detect import Detection
-from mhc_compile.runtime.matching import Mixer, Site
+from mhc_compile.passes.facts import Facts
+from mhc_compile.runtime.matching import Mixer, Site, mixer_path
 
 
 class _SumGradients(torch.autograd.Function):
@@ -37,30 +37,28 @@ class _SumGradients(torch.autograd.Function):
         return None, *(total.view(like.shape).to(like.dtype) for total, like in zip(sums, gradients, strict=True))
 
 
-def whole_mixers(
-    found: Detection, sites: Sequence[Site], mixers: dict[Mixer, list[Tensor]]
-) -> dict[Mixer, list[Tensor]]:
+def whole_mixers(facts: Facts, sites: Sequence[Site], mixers: dict[Mixer, list[Tensor]]) -> dict[Mixer, list[Tensor]]:
     """The plain tensors to use for the mixers' parameters. Raises if a trunk is spread in a way that cannot run."""
     groups: dict[Mixer | None, Groups] = {}
-    chains: dict[tuple[object, int], list[Site]] = {}
+    chains: dict[int, list[Site]] = {}
     for site in sites:
-        if is_dtensor(nodes.example(site.candidate.add)):
-            groups[site.mixer] = placements.of_dtensor(site.candidate, site.slot.axis, early=False)
+        if is_dtensor(nodes.example(site.add)):
+            groups[site.mixer] = placements.of_dtensor(site.reading, site.slot.axis)
             if site.opener is not None:
-                groups[site.opener] = placements.of_dtensor(site.candidate, site.slot.axis, site.slot.early)
+                early = site.seen.history.candidate(site.add) if site.slot.early else None
+                groups[site.opener] = placements.of_dtensor(site.reading, site.slot.axis, early)
         else:
-            chains.setdefault((site.holder.token, site.slot.chain), []).append(site)
+            chains.setdefault(site.leaving.opening, []).append(site)
     # A chain has one trunk, so what any of its sites shows holds for the later ones.
-    known = sites[0].call.outside.notes.setdefault("groups", {})
-    for chain, members in chains.items():
-        head = members[0].arriving
-        known[chain] = agreed = _agree(found, members, head and known.get((head.holder, head.chain)))
+    known = sites[0].call.outside.forward_pass.token_groups
+    for opening, members in chains.items():
+        known[opening] = agreed = _agree(facts, members, known.get(opening))
         groups.update({mixer: agreed for site in members for mixer in (site.opener, site.mixer)})
     whole = {}
     for mixer, parts in mixers.items():
         pending = groups[mixer]
         if any(map(is_dtensor, parts)):
-            parts, pending = _unwrap(sites[0].path(mixer), parts, pending)
+            parts, pending = _unwrap(mixer_path(sites[0].root, mixer), parts, pending)
         if pending and torch.is_grad_enabled():
             summed = iter(_SumGradients.apply(pending, *(part for part in parts if part.requires_grad)))
             parts = [next(summed) if part.requires_grad else part for part in parts]
@@ -68,19 +66,19 @@ def whole_mixers(
     return whole
 
 
-def _agree(found: Detection, sites: list[Site], groups: Groups | None) -> Groups:
+def _agree(facts: Facts, sites: list[Site], groups: Groups | None) -> Groups:
     checking = torch.is_grad_enabled() and not frames.in_backward()  # a recomputation sees only a part
     for site in sites:
-        shown = placements.of_plain_tensor(found, site.candidate)
+        shown = placements.of_plain_tensor(facts, site.reading)
         if checking and shown is not None and groups is not None and set(shown) != set(groups):
             cause = (
                 "its branch and the chain's earlier sites disagree on whether the trunk, a plain tensor, is one "
                 "rank's share of the tokens. Parallelise every block alike, or pass use_local_output=False"
             )
-            placements.refuse(site.candidate, cause)
+            placements.refuse(site.reading, cause)
         groups = shown if groups is None else groups
-    first = sites[0].candidate
-    hidden = not first.readers or any("layer" in node.meta for node in first.branch)
+    first = sites[0].reading
+    hidden = sites[0].seen.history.candidate(first.add) is None or any("layer" in node.meta for node in first.branch)
     if checking and groups is None and hidden and is_tensor_parallel(sites[0].owner):
         cause = (
             "a graph break hides whether its trunk, a plain tensor, is one rank's share of the tokens. "

@@ -10,9 +10,10 @@ from mhc_compile.compat import modes, modules, tensors
 from mhc_compile.definition import Rule, coefficient_dtype
 from mhc_compile.errors import MHCError
 from mhc_compile.model.plan import OUTSIDE, Slot, plan_of
-from mhc_compile.runtime import carry, stack, values
-from mhc_compile.runtime.carry import Carry, Head
+from mhc_compile.runtime import contexts, states
+from mhc_compile.runtime.calls import serials
 from mhc_compile.runtime.matching import Site
+from mhc_compile.runtime.states import ChainPosition, StreamState
 
 
 class _Crossing(NamedTuple):
@@ -30,6 +31,8 @@ class Stage(nn.Module):
     takes and returns the hidden state first, or with several chains, their hidden states in the chains' order.
     The stage appends each one's streams and gates to its outputs, and takes them off its inputs.
     """
+
+    sends_streams = True  # so a pass inside it keeps its last ones
 
     def __init__(self, parts: Iterable[nn.Module], index: int) -> None:
         super().__init__()
@@ -64,9 +67,10 @@ class Stage(nn.Module):
                 )
             # Ops on the trunk may have run on either side of the cut.
             kinds = frozenset(slot.trunk or ())
-            head = Head(slot.chain, position, slot.axis, slot.width, rule, object(), {}, next(values.serials), kinds)
-            carry.send(hidden, Carry(head, streams, gates, hidden))
-            stack.current().tape.entries.pop(id(hidden), None)
+            serial = next(serials)
+            at = ChainPosition(slot.chain, position, slot.axis, slot.width, rule, serial, serial, serial, kinds)
+            states.send(hidden, StreamState(at, streams, gates, hidden))
+            contexts.current().tape.entries.pop(id(hidden), None)
         return args[:own]
 
     @torch.compiler.disable
@@ -76,12 +80,12 @@ class Stage(nn.Module):
         extra: list[Tensor] = []
         for count, (_, slot, _) in enumerate(self._outgoing):
             hidden = outputs[count] if count < len(outputs) else None
-            found = carry.receive(hidden) if isinstance(hidden, Tensor) else None
-            if not isinstance(found, Carry) or (found.head.chain, found.head.axis) != (slot.chain, slot.axis):
+            found = states.receive(hidden) if isinstance(hidden, Tensor) else None
+            if not isinstance(found, StreamState) or (found.at.chain, found.at.axis) != (slot.chain, slot.axis):
                 self._fail_to_send(count, found)
             extra += found.streams, found.gates
-            outputs[count] = _sendable(outputs[count])
-        return (*outputs, *map(_sendable, extra))
+            outputs[count] = _own_memory(outputs[count])
+        return (*outputs, *map(_own_memory, extra))
 
     def _fail_to_send(self, count: int, found: object) -> NoReturn:
         cause = (
@@ -147,7 +151,7 @@ def _fits(message: Sequence[Any], slot: Slot, rule: Rule) -> bool:
     return streams == [*hidden, rule.streams, slot.width] and gates == [*hidden, rule.gates]
 
 
-def _sendable(tensor: Tensor) -> Tensor:
+def _own_memory(tensor: Tensor) -> Tensor:
     """Sends need contiguous tensors, and a split backward detaches outputs in place, which a view refuses."""
     if tensor.is_contiguous() and tensors.base(tensor) is tensor:
         return tensor

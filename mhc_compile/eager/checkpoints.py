@@ -1,6 +1,5 @@
 """Activation checkpoints inside a recorded call. Their recomputation goes on from where the forward pass stood."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,84 +7,104 @@ import torch
 from torch import Tensor
 
 from mhc_compile.compat import checkpointing, frames, modes
-from mhc_compile.discovery import growth
 from mhc_compile.eager import following, taps
-from mhc_compile.eager.runner import Runner
-from mhc_compile.runtime import stack
-from mhc_compile.runtime.carry import Carry, Head
-from mhc_compile.runtime.stack import Context
-from mhc_compile.runtime.tape import leaf
+from mhc_compile.eager.runner import RUNNER
+from mhc_compile.runtime import contexts
+from mhc_compile.runtime.calls import serials
+from mhc_compile.runtime.contexts import Context
+from mhc_compile.runtime.states import ChainPosition, StreamState
+from mhc_compile.runtime.tape import Entry, Tape, leaf
 
 Function = Callable[..., Any]
 
 
-def install(runner: Runner) -> None:
-    """Outside a recorded call, checkpoints stay as they are."""
-    checkpointing.adapt_recomputation(functools.partial(_adapt_recomputation, runner))
-    checkpointing.adapt_reentrant(functools.partial(_apply_reentrant, runner))
+def install() -> None:
+    """Outside a call of a model with mixers, checkpoints stay as they are."""
+    checkpointing.adapt_recomputation(_adapt_recomputation)
+    checkpointing.adapt_reentrant(_apply_reentrant)
 
 
 class _Moment:
     """The forward pass as a checkpoint found it. It refers only to what came before, so it makes no cycle."""
 
     def __init__(self, context: Context, args: Sequence[Any]) -> None:
+        tape = context.tape
         with modes.only(None):
-            self.streams = [following.settle(item, context) if isinstance(item, Tensor) else None for item in args]
-            self.entries = [
-                context.tape.entry(item, context.call) if isinstance(item, Tensor) else None for item in args
-            ]
+            hidden = [item if isinstance(item, Tensor) else None for item in args]
+            self.streams = [None if item is None else following.materialize_streams(item, context) for item in hidden]
+            self.entries = [None if item is None else tape.entry(item, context.call) for item in hidden]
         for streams in filter(None, self.streams):
             streams.pinned = True
-        self.context = Context(context.call.copy(), context.tape.copy(), context.options)
-        self.context.tape.transformed = following.is_transformed(context)
+        self.call, self.options, self.others = context.call.fork(), context.options, dict[int, Entry]()
+        self.settings = tape.watched, following.is_transformed(context), tape.format1 and tape.format1.copy()
+        is_nested = checkpointing.is_inside() or not torch.is_grad_enabled()
+        tape.checkpoints = [*(tape.checkpoints if is_nested else ()), (next(serials), self.others)]
 
     def resume(self, args: Sequence[Any]) -> Context:
         """A context for one recomputation, in which ``args`` stand for the forward's."""
-        context = self.context._replace(call=self.context.call.copy(), tape=self.context.tape.copy())
-        for item, entry in zip(args, self.entries, strict=True):
-            if entry is not None and entry.tensor() is not item:
-                context.tape.bind(item, entry.value, entry.held)
-        return context
+        tape = Tape()
+        tape.watched, tape.transformed, format1 = self.settings
+        tape.format1 = format1 and format1.copy()
+        others = [(entry.tensor(), entry) for entry in self.others.values()]
+        for item, entry in (*others, *zip(args, self.entries, strict=True)):
+            if item is not None and entry is not None:
+                tape.bind(item, entry.value, entry.pending)
+        return Context(self.call.fork(), tape, self.options)
 
 
 def _is_running() -> bool:
     if modes.is_on():
-        return stack.current().tape.log is None
-    return bool(growth.unrecorded) and any(call.unrecorded for call in stack.current().call.path)
+        return contexts.current().tape.log is None
+    return any(call.unrecorded for call in contexts.current().call.path)
 
 
-def _adapt_recomputation(runner: Runner, recompute: Function, args: Sequence[Any]) -> Function:
+def _as_disabled(function: Function) -> Function:
+    """The function, with the same models disabled whenever it runs."""
+    disabled = contexts.disabled.get()
+
+    def run(*inputs: Any) -> Any:
+        token = contexts.disabled.set(disabled)
+        try:
+            return function(*inputs)
+        finally:
+            contexts.disabled.reset(token)
+
+    frames.never_compile(run)
+    return run
+
+
+def _adapt_recomputation(recompute: Function, args: Sequence[Any]) -> Function:
     if not _is_running() or not torch.is_grad_enabled():
-        return recompute
-    moment, count = _Moment(stack.current(), args), len(args)
+        return _as_disabled(recompute) if contexts.disabled.get() else recompute
+    moment, count = _Moment(contexts.current(), args), len(args)
 
     def resumed(*inputs: Any) -> Any:
         with modes.only(None):
             context = moment.resume(inputs[len(inputs) - count :])
-        with modes.only(runner):
-            return stack.within(context, recompute, *inputs)
+        with modes.only(RUNNER):
+            return contexts.within(context, recompute, *inputs)
 
     frames.never_compile(resumed, nor_callees=False)
-    return resumed
+    return _as_disabled(resumed)
 
 
-def _apply_reentrant(runner: Runner, apply: Function, function: Function, args: Sequence[Any]) -> Any:
+def _apply_reentrant(apply: Function, function: Function, args: Sequence[Any]) -> Any:
     """Gradients cross a reentrant checkpoint only in its arguments and results, so the streams join those."""
     if not modes.is_on() and not _is_running():
-        return apply(function, *args)
-    context = stack.current()
+        return apply(_as_disabled(function) if contexts.disabled.get() else function, *args)
+    context = contexts.current()
     if not _is_running() or not torch.is_grad_enabled():
-        return stack.within(context, function, *args)
+        return contexts.within(context, function, *args)
     moment, count = _Moment(context, args), len(args)
-    incoming = {index: streams.head for index, streams in enumerate(moment.streams) if streams is not None}
+    incoming = {index: streams.at for index, streams in enumerate(moment.streams) if streams is not None}
     with modes.only(None):
         extra = [
             item
             for hidden, streams in zip(args, moment.streams, strict=True)
             if streams is not None
-            for item in (taps.streams_of(streams, hidden, following.is_watched(context)), streams.gates)
+            for item in taps.continued(streams, hidden, following.is_watched(context))
         ]
-    outgoing: dict[int, Head] = {}
+    outgoing: dict[int, ChainPosition] = {}
     live, alone = [context], [False]
 
     def run(*inputs: Any) -> Any:
@@ -94,17 +113,17 @@ def _apply_reentrant(runner: Runner, apply: Function, function: Function, args: 
             inner = live.pop() if first else moment.resume(own)
             if not first:
                 _attach(inner, own, incoming, inputs[count:])
-        with modes.only(runner):
-            result = stack.within(inner, function, *own)
+        with modes.only(RUNNER):
+            result = contexts.within(inner, function, *own)
         alone[0] = not isinstance(result, tuple)
         results = (result,) if alone[0] else result
         with modes.only(None):
             found = [following.streams_behind(item, inner) if isinstance(item, Tensor) else None for item in results]
-            outgoing.update({index: streams.head for index, streams in enumerate(found) if first and streams})
+            outgoing.update({index: streams.at for index, streams in enumerate(found) if first and streams})
             pairs = (item for index in outgoing for item in (found[index].streams, found[index].gates))  # type: ignore[union-attr]
             return (*results, *pairs) if outgoing else result
 
-    result = apply(run, *args, *extra)
+    result = apply(_as_disabled(run), *args, *extra)
     if not outgoing:
         return result
     own = result[: -2 * len(outgoing)]
@@ -113,9 +132,11 @@ def _apply_reentrant(runner: Runner, apply: Function, function: Function, args: 
     return own[0] if alone[0] else own
 
 
-def _attach(context: Context, hidden: Sequence[Any], heads: dict[int, Head], pairs: Sequence[Tensor]) -> None:
-    for (index, head), streams, gates in zip(heads.items(), pairs[::2], pairs[1::2], strict=True):
+def _attach(
+    context: Context, hidden: Sequence[Any], positions: dict[int, ChainPosition], pairs: Sequence[Tensor]
+) -> None:
+    for (index, at), streams, gates in zip(positions.items(), pairs[::2], pairs[1::2], strict=True):
         tensor, entry = hidden[index], context.tape.entries.get(id(hidden[index]))
         value = entry.value if entry is not None and entry.tensor() is tensor else leaf(tensor)
-        context.tape.bind_streams(tensor, value, Carry(head, streams, gates, tensor))
-        following.settle(tensor, context)
+        context.tape.bind_streams(tensor, value, StreamState(at, streams, gates, tensor))
+        following.materialize_streams(tensor, context)

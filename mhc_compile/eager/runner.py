@@ -1,176 +1,138 @@
-"""The recorder that runs the mHC model: at each add it asks the detector and the plan, and runs the site."""
+"""The recorder that runs the mHC model: at each add it asks the plan, and runs the site.
 
-import functools
-import sys
+It is a torch function mode, so it meets each op before the op runs, and cannot look ahead:
+
+    y = self.attn(self.norm(h))     the norm's ops go on the tape; the branch's call goes on it as one op
+    h = h + y                       its slice shows the branch, and streams behind h: the write and the next read run
+"""
+
+import math
 from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
+from torch import Tensor
 
-from mhc_compile.compat import frames, tensors
-from mhc_compile.discovery import growth, search
-from mhc_compile.discovery.growth import Change, Grower
-from mhc_compile.eager import early, following, inference, sites
-from mhc_compile.eager.following import TapeWeaver
+from mhc_compile.compat import checkpointing, tensors
+from mhc_compile.eager import discovery, following, sites
+from mhc_compile.eager.recorder import Recorder
+from mhc_compile.eager.slices import Slice
 from mhc_compile.errors import MHCError
-from mhc_compile.model.plan import COVERED, Slot, plan_of
-from mhc_compile.runtime import matching, stack, values
-from mhc_compile.runtime.carry import Carry
-from mhc_compile.runtime.matching import Match, Sighting, Site, Unsearched
-from mhc_compile.runtime.recorder import Recorder
-from mhc_compile.runtime.slices import Slice
-from mhc_compile.runtime.stack import Context
-from mhc_compile.runtime.tape import Held, leaf, noted
+from mhc_compile.model.plan import COVERED, plan_of
+from mhc_compile.runtime import contexts, matching, values
+from mhc_compile.runtime.adds import AddInCall
+from mhc_compile.runtime.calls import Call
+from mhc_compile.runtime.contexts import Context
+from mhc_compile.runtime.matching import Match, Site, Unsearched
+from mhc_compile.runtime.tape import PendingOp, leaf
 from mhc_compile.runtime.values import Op, Value
 
 _WATCHES = ("requires_grad", "retain_grad", "register_hook")  # these ask for a tensor's gradient
-
-
-class _Causal(Match):
-    def __init__(self, context: Context) -> None:
-        super().__init__()
-        self.early = context.tape.early
-
-    def waits(self, owner: nn.Module, number: int, slot: Slot) -> int:
-        if slot.waits is None and self.early is not None:
-            return self.early.survey.waits.get((owner, number), 0)
-        return slot.waits or 0
+_COPIES = ("view_as", "view", "clone", "contiguous")  # how an autograd.Function hands its input back
 
 
 class Runner(Recorder):
-    def __init__(self, grower: Grower) -> None:
-        super().__init__()
-        self.grower = grower
-
-    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if is_dynamo_compiling() or (op := values.op_of(func)).is_query:
-            return func(*args, **kwargs)
-        if (block := inference.current.block) is not None:
-            if op.is_add and isinstance(args[-1] if len(args) > 1 else args, Tensor | tuple):
-                if op.may_wait and len(args) == 2 and not kwargs and (read := block.site(*args)) is not None:
-                    return read
-            elif op.may_wait and not (kwargs and (kwargs.get("inplace") or "out" in kwargs)):
-                result = func(*args, **kwargs)
-                block.noted.append(noted((op, args, kwargs, result, block.context.call)))
-                return result
-            elif kwargs.get("training") is False and values.is_dropout(op):
-                return args[0]
-            block.context.tape.catch_up()
-        return self.record(op, args, kwargs, sys._getframe(1))
-
     def run(self, op: Op, context: Context, args: Sequence[Any], kwargs: dict[str, Any], frame: FrameType) -> Any:
         tape, call = context.tape, context.call
         if op.is_layer and context.options is not None and not call.active:
-            self.grower.grow_at_first_sight(context, functools.partial(following.head_of, context=context))
+            discovery.at_first_sight(context)
         value, operands, parents = tape.describe(op, args, kwargs, call)
-        if op.is_add and _may_hold_sites(context) and (len(operands) > 1 or (operands and value.inputs[0].is_open)):
-            value.position = context.position or stack.position(frame)
-            result = self._add(value, operands, parents, context, args, kwargs)
-        elif parents and values.is_dropout(op) and parents[0].reached:
+        if op.is_add and (len(operands) > 1 or (operands and value.inputs[0].is_open)) and _may_hold_sites(context):
+            value.position = context.position or contexts.position(frame)
+            result = _add(value, operands, parents, context, args, kwargs)
+        elif parents and op.is_dropout and parents[0].reached:
             result = _dropout(value, operands, parents, context, args, kwargs)
         else:
-            if parents and op.name in _WATCHES and (streams := following.settle(operands[0], context)) is not None:
-                streams.watched = True
-            if tape.early is not None and tape.early.unopened:
-                args, kwargs = tape.early.operands(value, operands, context) or (args, kwargs)
+            if parents and op.name in _WATCHES and (state := following.materialize_streams(operands[0], context)):
+                state.watched = True
+            if tape.format1 is not None:
+                args, kwargs = tape.format1.operands(value, operands, context) or (args, kwargs)
             result = op.function(*args, **kwargs)
             if not values.changes_something(op, args, kwargs, result):
                 return result
             tape.record(value, operands, parents, result)
-            if op.name == "view_as" and parents and parents[0].carry and operands[0] is operands[-1]:
-                tape.bind_streams(result, value, parents[0].carry)  # an autograd.Function hands its input back so
-        if tape.early is not None:
-            tape.early.count(value)
+            if op.name == "view_as" and parents and operands[0] is operands[-1]:  # autograd does that too
+                _hand_back(operands[0], result, value, context)
+        if tape.format1 is not None:
+            tape.format1.count(value)
         return result
 
-    def _add(
-        self, value: Value, operands: list[Tensor], parents: list[Held], context: Context, args: Any, kwargs: Any
-    ) -> Any:
-        """An add is judged before it runs: a site needs no plain sum, and an in-place one would lose a summand."""
-        op, tape = value.op, context.tape
-        assert op is not None
-        example = _example(op, operands, args, kwargs)
-        site = history = None
-        if example is not None:
-            value.describe(example)
-            history = Slice(value, parents, as_add=True)
-            site = self._place(history, context) if history.verdict.candidate is not None else None
-        if site is None or history is None or example is None:
-            kept = [operands[0].clone(), *operands[1:]] if op.in_place else operands  # a longer sum may be a site
-            result = op.function(*args, **kwargs)
-            held = tape.record(value, operands, parents, result, keep=True)
-            held.operands, held.versions = kept, [*map(tensors.version, kept)]
-            return result
-        weaver = TapeWeaver(history, context, list(zip(value.inputs, operands, strict=True)))
-        gates = None
-        if site.opener is not None and site.slot.early:
-            if tape.early is None:
-                raise MHCError(early.UNOPENED.format(type(site.owner).__name__))
-            gates = tape.early.gates(site, weaver)
-        read, after, replay = sites.connect(site, weaver, example, operands[0] if op.in_place else None, gates)
-        if op.in_place:
-            read = operands[0].copy_(read)
-        tape.sites += 1
-        context.call.outside.notes["found"] = True
-        streams = Carry(site.head, after.values, after.gates, read, replay)
-        tape.bind_streams(read, leaf(read), streams)
-        if op.in_place:
-            tape.spread_site(value, streams, read)
-        return read
-
-    def _place(self, history: Slice, context: Context) -> Site | None:
-        candidate, last = history.verdict.candidate, history.values[-1]
-        assert candidate is not None and candidate.layer is not None
-        call = context.call
-        branch = [history.value(node).call or call for node in candidate.branch] if call.module is None else ()
-        seen = Sighting(
-            candidate,
-            call,
-            history.value(candidate.layer).call,
-            branch,
-            history.head(),
-            context.options,
-            history.lost(),
-        )
-        for searched in (False, True):
-            match = _Causal(context)
-            try:
-                site = match.place(seen)
-                break
-            except Unsearched as unsearched:
-                holder = unsearched.holder
-            if searched:
-                raise MHCError(growth.unsearchable(holder.module, "running it once more did not reach them"))  # type: ignore[arg-type]
-            if holder.module is not None:
-                self.grower.grow(holder, context, functools.partial(following.head_of, context=context))
-                continue
-            found = search.Search(lambda _: False, False, {})  # a plain function cannot be run again
-            found.place(seen._replace(displaced=()))
-            with Change(context.tape.observer) as change:
-                self.grower.attach(found, [item.module for inner in branch for item in inner.path], change)  # type: ignore[misc]
-        match.commit()
-        if site is not None and not torch.is_grad_enabled():
-            inference.remember(site, seen, history)
-        if site is None:
-            reason = match.declined[-1][1]
-            last.is_open = reason in (matching.WAITING, matching.UNPLANNED) and match.is_pending(call)
-            if context.tape.observer is not None and reason != matching.WAITING:
-                context.tape.observer.declined(seen, reason)
-        return site
+    def run_inside(self, op: Op, context: Context, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        result = super().run_inside(op, context, args, kwargs)
+        if op.name in _COPIES and result is not args[0] and result.shape == args[0].shape:
+            _hand_back(args[0], result, context.tape.entry(result, context.call).value, context)
+        return result
 
 
-frames.never_compile(Runner.__torch_function__, nor_callees=True)
+RUNNER = Runner()
+
+
+def _hand_back(source: Tensor, result: Tensor, value: Value, context: Context) -> None:
+    """An ``autograd.Function`` that returns its input, as a gradient reversal does, returns its streams too."""
+    if (state := following.streams_behind(source, context)) is not None:
+        context.tape.bind_streams(result, value, state)
+
+
+def may_hold_sites(call: Call) -> bool:
+    """Whether an add in a module's call is worth a look."""
+    module = call.module
+    return (
+        COVERED not in vars(module) or call.ran_branch or ((plan := plan_of(module)) is not None and bool(plan.slots))
+    )
 
 
 def _may_hold_sites(context: Context) -> bool:
-    module = context.call.module
-    if module is None:
-        return context.options is not None
-    return COVERED not in vars(module) or ((plan := plan_of(module)) is not None and bool(plan.slots))
+    return context.options is not None if context.call.module is None else may_hold_sites(context.call)
+
+
+def _add(
+    value: Value, operands: list[Tensor], parents: list[PendingOp], context: Context, args: Any, kwargs: Any
+) -> Any:
+    """An add is judged before it runs: a site needs no plain sum, and an in-place one would lose a summand."""
+    op, tape = value.op, context.tape
+    assert op is not None
+    with checkpointing.unselected():
+        example = _example(op, operands, args, kwargs)
+        if example is not None:
+            value.describe(example)
+            constant_skips = [
+                item.serial for item in value.inputs if item.floor == math.inf and item.shape == value.shape
+            ]
+            value.floor = min([value.floor, *constant_skips])
+            history = Slice(value, parents, True, tape)
+            if history.analysis.readings and (site := _place(history, context)) is not None:
+                read, state = sites.run(site, history, context, operands, example)
+                tape.sites += 1
+                context.call.outside.found_sites = True
+                tape.bind_streams(read, leaf(read), state)
+                if op.in_place:
+                    tape.spread_site(value, state, read)
+                return read
+        kept = [operands[0].clone(), *operands[1:]] if op.in_place else operands  # a longer sum may be a site
+    result = op.function(*args, **kwargs)
+    pending = tape.record(value, operands, parents, result, keep=True)
+    pending.operands, pending.versions = kept, [*map(tensors.version, kept)]
+    return result
+
+
+def _place(history: Slice, context: Context) -> Site | None:
+    analysis, call = history.analysis, context.call
+    seen = AddInCall(analysis.last, analysis.readings, call, context.options, history)
+    try:
+        site = (match := Match()).place(seen)
+    except Unsearched as unsearched:
+        discovery.search_for(seen, unsearched.root, context)
+        try:
+            site = (match := Match()).place(seen)
+        except Unsearched as again:
+            raise discovery.unsearchable(again.root.module, "running it once more did not reach them") from None
+    for _, reason in match.declined:
+        is_open = reason == matching.WAITING or (reason == matching.UNPLANNED and match.is_pending(call))
+        history.values[-1].is_open = is_open
+        if context.tape.observer is not None and reason != matching.WAITING and history.candidate(seen.add):
+            context.tape.observer.declined(seen, reason)
+    return site
 
 
 def _example(op: Op, operands: list[Tensor], args: Any, kwargs: Any) -> Tensor | None:
@@ -178,6 +140,8 @@ def _example(op: Op, operands: list[Tensor], args: Any, kwargs: Any) -> Tensor |
     first, last = operands[0], operands[-1]
     if "out" in kwargs or not (first.is_floating_point() or last.is_floating_point()):
         return None
+    if first.is_nested or last.is_nested:
+        raise MHCError("mHC cannot run on nested tensors. Pad the batch, or pack its sequences into one.")
     if op.in_place:
         return first
     if len(operands) == 2 and _layout(first) == _layout(last):
@@ -186,12 +150,14 @@ def _example(op: Op, operands: list[Tensor], args: Any, kwargs: Any) -> Tensor |
 
 
 def _layout(tensor: Tensor) -> tuple[Any, ...]:
-    sizes = [*map(tensors.hint, (*tensor.shape, *tensor.stride()))]
-    return tensor.dtype, tensor.device, tensors.placement(tensor), sizes
+    if type(tensor) is Tensor:
+        return tensor.dtype, tensor.device, None, tensor.shape, tensor.stride()
+    sizes, strides = (tuple(map(tensors.hint, item)) for item in (tensor.shape, tensor.stride()))
+    return tensor.dtype, tensor.device, tensors.placement(tensor), sizes, strides
 
 
 def _dropout(
-    value: Value, operands: list[Tensor], parents: list[Held], context: Context, args: Any, kwargs: Any
+    value: Value, operands: list[Tensor], parents: list[PendingOp], context: Context, args: Any, kwargs: Any
 ) -> Tensor:
     """Dropout that streams may reach has one mask for all, drawn as the plain model would draw it."""
     op, source = value.op, operands[0]

@@ -1,56 +1,48 @@
 """One site on real tensors: the write of its branch, and the next read."""
 
+import collections
 import functools
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from mhc_compile import eager_ops, kernels, ops
-from mhc_compile.compat import checkpointing, modules, tensors
+from mhc_compile.compat import checkpointing, modes, modules, tensors
 from mhc_compile.definition import Rule
 from mhc_compile.distributed import ranks, shards
-from mhc_compile.eager.following import TapeWeaver, is_transformed
-from mhc_compile.errors import MHCError
+from mhc_compile.eager.following import TapeBuilder, is_transformed
+from mhc_compile.eager.slices import Slice
+from mhc_compile.errors import UNOPENED, MHCError
 from mhc_compile.model import mixers, scope
-from mhc_compile.passes import cost, streams
-from mhc_compile.passes.streams import Streams
-from mhc_compile.runtime.carry import Carry
-from mhc_compile.runtime.matching import Mixer, Site
-from mhc_compile.runtime.stack import Context
-
-
-def fitting(mixer: Mixer, rule: Rule, width: int, device: torch.device) -> list[Tensor] | None:
-    """A mixer's weight, bias and scale, if they have the shapes and the device that a site needs."""
-    owner, name = mixer
-    found = [modules.own_weight(owner, key) for key in _keys(name)]
-    forms = [None if item is None or item.device != device else item.shape for item in found]
-    return found if forms == _shapes(rule, width) else None
+from mhc_compile.passes import cost
+from mhc_compile.passes.layout import Connection
+from mhc_compile.passes.streams import SiteBuilder, Streams
+from mhc_compile.runtime.contexts import Context
+from mhc_compile.runtime.matching import Mixer, Site, mixer_path
+from mhc_compile.runtime.states import StreamState
 
 
 def parameters(mixer: Mixer, site: Site, device: torch.device) -> list[Tensor]:
-    found = fitting(mixer, site.rule, site.slot.width, device)
-    for key, shape in zip(_keys(mixer[1]), _shapes(site.rule, site.slot.width), strict=True) if found is None else ():
-        tensor, path = modules.own_weight(mixer[0], key), site.path((mixer[0], key))
+    """A mixer's weight, bias and scale, which must have the shapes and the device that the site needs."""
+    owner, found = mixer[0], []
+    for key, shape in _forms(mixer[1], site.rule, site.slot.width):
+        tensor = modules.own_weight(owner, key)
         if tensor is None:
+            path = mixer_path(site.root, (owner, key))
             raise MHCError(f"The mixer's parameter {path} is missing. Reload the model with mhc_compile.load.")
-        if (tensor.shape, tensor.device) != (shape, device):
+        if tensor.shape != shape or tensor.device != device:
             raise MHCError(
-                f"The mixer {path} has shape {tuple(tensor.shape)} on {tensor.device}, but its site needs {shape} on "
-                f"{device}. Move the whole model with model.to(device)."
+                f"The mixer {mixer_path(site.root, (owner, key))} has shape {tuple(tensor.shape)} on {tensor.device}, "
+                f"but its site needs {shape} on {device}. Move the whole model with model.to(device)."
             )
-    assert found is not None
+        found.append(tensor)
     return found
 
 
 @functools.cache
-def _keys(name: str) -> list[str]:
-    return [f"{name}_{part}" for part in mixers.PARTS]
-
-
-@functools.cache
-def _shapes(rule: Rule, width: int) -> list[tuple[int, ...]]:
-    return list(mixers.shapes(rule, width))
+def _forms(name: str, rule: Rule, width: int) -> list[tuple[str, tuple[int, ...]]]:
+    return list(zip([f"{name}_{part}" for part in mixers.PARTS], mixers.shapes(rule, width), strict=True))
 
 
 def kernel_path(site: Site, context: Context, values: Tensor, *others: Tensor) -> str:
@@ -59,67 +51,81 @@ def kernel_path(site: Site, context: Context, values: Tensor, *others: Tensor) -
     return kernels.choose(site.tuning.kernels, values.device, values.dtype)
 
 
-def connect(
-    site: Site, weaver: TapeWeaver, example: Tensor, overwritten: Tensor | None, gates: Tensor | None
-) -> tuple[Tensor, Streams, Sequence[Tensor]]:
-    """The read that stands for the sum ``example``, its streams, and their recompute block.
-
-    The sum will be stored in ``overwritten``. ``gates`` are those of a chain that has opened early.
-    """
-    candidate, axis, rule, device = site.candidate, site.slot.axis, site.rule, example.device
-    dtype = site.tuning.stream_dtype or example.dtype
-    found, tape = weaver.history.verdict.found, weaver.context.tape
-    used = [site.mixer] if site.opener is None or gates is not None else [site.mixer, site.opener]
-    mixer, *opening = ranks.whole_mixers(
-        found, [site], {item: parameters(item, site, device) for item in used}
-    ).values()
-    start: Carry | None = None
-    replay: Sequence[Tensor] = ()
-    current: Streams | None = None
+def run(
+    site: Site, history: Slice, context: Context, operands: list[Tensor], example: Tensor
+) -> tuple[Tensor, StreamState]:
+    """The read that stands for the sum of ``operands``, and its streams. ``example`` is like that sum."""
+    builder, early, slot = _SiteBuilder(site, history, context, operands, example), None, site.slot
+    if site.opener is not None and slot.early and (early := context.tape.format1) is None:
+        raise MHCError(UNOPENED.format(type(site.owner).__name__))
+    used = [site.mixer] if site.opener is None or early else [site.mixer, site.opener]
+    own = {mixer: parameters(mixer, site, example.device) for mixer in used}
+    builder.mixers = list(ranks.whole_mixers(history.analysis.found.facts, [site], own).values())
+    split, start = site.reading.split, None
     if site.opener is None:
-        arrived, start, replay = weaver.arrive()
-        current = weaver.skip_factors(arrived.cast(dtype, device), candidate)
-        replay = replay if current is arrived and not checkpointing.is_inside() else ()
-        values, gates = shards.shard_like(example, axis, current.values, current.gates)
-    else:
-        skip = weaver.product(candidate.split.skip)
-        (first,) = shards.shard_like(example, axis, streams.channels_last(skip, axis).to(device, dtype))
-        first = first.clone(memory_format=torch.contiguous_format) if skip is overwritten else first
-        values = streams.copies(first, example.ndim, rule.streams)
-        if gates is None:
-            _, gates, statistics = eager_ops.read(
-                values, opening[0], rule, kernel_path(site, weaver.context, values, *opening[0])
-            )
-            if tape.observer is not None:
-                tape.observer.opened(site, opening[0], gates, statistics)
-    summands = (weaver.value(item) for term in candidate.split.others for item in term.tensors)
-    branch = weaver.branch(candidate, axis, overwritten is not None and any(item is overwritten for item in summands))
-    (branch,) = shards.shard_like(example, axis, branch)
-    blend = () if current is None else current.blend(branch)
-    if replay and len(ops.each_write(replay[1:])) >= _block_length(site, dtype):
-        replay = ()
-    path = kernel_path(site, weaver.context, values, branch, gates, *mixer, *blend)
-    written, read, next_gates, statistics = eager_ops.write_read(
-        values, branch, gates, mixer, replay, rule, path, *blend
+        builder.arrived, start, builder.replay = builder.arrive(split.skip.value)
+    connection = Connection(
+        split, None, None if site.opener is None else 1, early, 0, slot.axis, site.rule, site.tuning
     )
-    if tape.observer is not None:
-        tape.observer.written(site, mixer, gates, written, next_gates, statistics)
+    read, after = builder.connect(connection, builder.arrived, example)
     if start is not None:
         start.take()
-    keeps = written.requires_grad and path != "definition" and not checkpointing.is_inside()
-    if tensors.placement(example) is not None:
-        read = shards.from_shard(read, example, axis, ())
-    after = Streams(written, next_gates, rule.streams, axis, dtype, device)
-    return (
-        streams.like(read, dtype, axis, example),
-        after,
-        (*(replay or [values]), branch, gates, *blend) if keeps else (),
-    )
+    if builder.overwritten is not None:
+        read = builder.overwritten.copy_(read)
+    return read, StreamState(site.leaving, after.values, after.gates, read, builder.replay)
+
+
+class _SiteBuilder(TapeBuilder, SiteBuilder):
+    """The ops get this rank's share of a DTensor."""
+
+    mixers: list[list[Tensor]]
+    arrived: Streams | None = None
+    replay: Sequence[Tensor] = ()  # the recompute block that the site continues, and then the one that it leaves
+
+    def __init__(self, site: Site, history: Slice, context: Context, operands: list[Tensor], example: Tensor) -> None:
+        add = history.values[-1]
+        super().__init__(history, context, zip(add.inputs, operands, strict=True))
+        self.site, self.example = site, example
+        self.overwritten = operands[0] if add.op is not None and add.op.in_place else None
+
+    def is_overwritten(self, node: fx.Node, connection: Connection) -> bool:
+        return self.overwritten is not None and self.value(node) is self.overwritten
+
+    def read(self, values: Tensor, mixer: int, connection: Connection) -> tuple[Tensor, Tensor]:
+        site, weights = self.site, self.mixers[mixer]
+        (values,) = shards.shard_like(self.example, connection.axis, values)
+        read, gates, statistics = eager_ops.read(
+            values, weights, site.rule, kernel_path(site, self.context, values, *weights)
+        )
+        if (observer := self.context.tape.observer) is not None:
+            observer.opened(site, weights, gates, statistics)
+        return self._whole(read), self._whole(gates)
+
+    def write_read(self, current: Streams, branch: Tensor, connection: Connection) -> tuple[Tensor, Tensor, Tensor]:
+        site, mixer, in_checkpoint = self.site, self.mixers[connection.mixer], checkpointing.is_inside()
+        values, gates, branch = shards.shard_like(self.example, connection.axis, current.values, current.gates, branch)
+        blend, replay = current.blend(branch), self.replay if current is self.arrived and not in_checkpoint else ()
+        if replay and len(ops.each_write(replay[1:])) >= _block_length(site, current.dtype):
+            replay = ()
+        path = kernel_path(site, self.context, values, branch, gates, *mixer, *blend)
+        with modes.counting_edits():
+            written, read, next_gates, statistics = eager_ops.write_read(
+                values, branch, gates, mixer, replay, site.rule, path, *blend
+            )
+        if (observer := self.context.tape.observer) is not None:
+            observer.written(site, mixer, gates, written, next_gates, statistics)
+        keeps = written.requires_grad and path != "definition" and not in_checkpoint
+        self.replay = (*(replay or [values]), branch, gates, *blend) if keeps else ()
+        return written, self._whole(read), next_gates
+
+    def _whole(self, shard: Tensor) -> Tensor:
+        is_plain = tensors.placement(self.example) is None
+        return shard if is_plain else shards.from_shard(shard, self.example, self.site.slot.axis, ())
 
 
 def _block_length(site: Site, dtype: torch.dtype) -> int:
-    notes, slot = site.holder.notes, site.slot
-    if "chains" not in notes:
-        notes["chains"] = [other.chain for _, plan in scope.members(site.holder.module) for other in plan.slots]
-    run = cost.Run(max(notes["chains"].count(slot.chain), 1), site.rule, slot.width, dtype.itemsize)
+    lengths, slot = site.root.forward_pass.chain_lengths, site.slot
+    if not lengths:
+        lengths |= collections.Counter(item.chain for _, plan in scope.members(site.root.module) for item in plan.slots)
+    run = cost.Run(lengths.get(slot.chain, 1), site.rule, slot.width, dtype.itemsize)
     return cost.block_lengths(run, site.tuning.recompute)[0]

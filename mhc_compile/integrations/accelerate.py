@@ -3,18 +3,15 @@
 import contextvars
 import types
 from collections.abc import Collection, Iterator
-from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
-from mhc_compile import wrappers
-from mhc_compile.checkpoint import parts, restoring, undo
+from mhc_compile.checkpoint import parts, restoring
 from mhc_compile.errors import MHCError
 from mhc_compile.integrations.patching import Original, bind, patch, patch_everywhere
 from mhc_compile.integrations.torch import from_rank_0
-from mhc_compile.model import parking
-from mhc_compile.model.plan import WRAPPED
+from mhc_compile.model import parking, undo, wrappers
 
 _arrived = contextvars.ContextVar[dict[str, Any] | None]("mhc_arrived", default=None)
 
@@ -89,11 +86,10 @@ def _init_hook(original: Original, hook: Any, module: nn.Module) -> Any:
 
 def _change_hook(original: Original, /, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """Both go back to the ``forward`` from before the first hook, which drops a wrapper of ours that came later."""
-    later = hasattr(module, "_old_forward") and getattr(module.forward, "func", None) is wrappers.wrapper
+    later = hasattr(module, "_old_forward") and wrappers.is_wrapper(module.forward)
     result = original(module, *args, **kwargs)
-    if later and (wrapped := vars(module).get(WRAPPED)) is not None:
-        vars(module)[WRAPPED] = replace(wrapped, methods=tuple(name for name in wrapped.methods if name != "forward"))
-        wrappers.wrap_method(module, "forward")
+    if later:
+        wrappers.rewrap(module, ["forward"])
     return result
 
 

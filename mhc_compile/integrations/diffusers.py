@@ -16,7 +16,7 @@ from mhc_compile.checkpoint.files import MARK
 from mhc_compile.errors import MHCError
 from mhc_compile.integrations import peft
 from mhc_compile.integrations.patching import Original, bind, patch
-from mhc_compile.model import registry
+from mhc_compile.optim import registry
 
 _QUANTIZATION = "quantization_config"
 

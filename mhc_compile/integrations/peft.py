@@ -15,13 +15,13 @@ from typing import Any, NamedTuple, cast
 
 from torch import nn
 
-from mhc_compile.checkpoint import adapters, files, parts, undo
+from mhc_compile.checkpoint import adapters, files, parts
 from mhc_compile.checkpoint.files import MARK, OLD_FILE
 from mhc_compile.compat import modules
 from mhc_compile.compat.distributed import is_dtensor
 from mhc_compile.errors import MHCError
 from mhc_compile.integrations.patching import Original, bind, patch, patch_everywhere
-from mhc_compile.model import mixers, parking
+from mhc_compile.model import mixers, parking, undo
 
 CONFIG = "adapter_config.json"
 _HUB_OPTIONS = ("revision", "cache_dir", "token", "local_files_only", "force_download", "subfolder")

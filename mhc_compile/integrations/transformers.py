@@ -12,11 +12,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from mhc_compile.checkpoint import files, parts, restoring, undo
+from mhc_compile.checkpoint import files, parts, restoring
 from mhc_compile.checkpoint.files import MARK
 from mhc_compile.errors import MHCError
 from mhc_compile.integrations import peft
 from mhc_compile.integrations.patching import Original, bind, patch, patch_everywhere
+from mhc_compile.model import undo
 
 _ARRIVED = "_mhc_arrived"  # on a model that is being loaded: its checked parts
 _ADAPTER = "_mhc_loading_adapter"  # on a model during load_adapter: the adapter's name

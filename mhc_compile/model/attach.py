@@ -7,14 +7,15 @@ import torch
 from torch import nn
 
 from mhc_compile.compat import modules
-from mhc_compile.model import encoding, mixers
-from mhc_compile.model.plan import COVERED, FORMAT_KEY, PLAN_KEY, Plan, plan_of
+from mhc_compile.model import branches, encoding, mixers
+from mhc_compile.model.plan import COVERED, FORMAT_KEY, PLAN_KEY, PLANNED_AS, Plan, plan_of
+from mhc_compile.pickling import stable
 
 
 def set_plan(module: nn.Module, plan: Plan, device: torch.device | str) -> list[nn.Parameter]:
     """Give a module a plan, or a longer one. Returns the parameters that this adds."""
     if plan_of(module) is None:
-        module.register_state_dict_post_hook(_store_plan)
+        module.register_state_dict_post_hook(store_plan)
     known = set(mixers.own_names(module))
     vars(module).update({PLAN_KEY: plan, FORMAT_KEY: encoding.FORMAT})
     added = []
@@ -26,6 +27,7 @@ def set_plan(module: nn.Module, plan: Plan, device: torch.device | str) -> list[
     return added
 
 
+@stable("keep_unfused")
 def keep_unfused(module: nn.Module, args: Any) -> None:
     """A forward hook that does nothing. Any hook switches off a fused inference path that would hide the adds."""
 
@@ -34,17 +36,18 @@ def clear(module: nn.Module) -> None:
     """Take a module's own plan and mixers off it."""
     for name in mixers.own_names(module):
         delattr(module, name)
-    for name in (PLAN_KEY, FORMAT_KEY, COVERED):
+    for name in (PLAN_KEY, FORMAT_KEY, COVERED, PLANNED_AS):
         vars(module).pop(name, None)
-    modules.remove_hooks(module, _store_plan, keep_unfused)
+    modules.remove_hooks(module, store_plan, keep_unfused)
 
 
-def _store_plan(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+@stable("store_plan")
+def store_plan(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
     """With one stream the model is the plain one, and so is its checkpoint."""
     if (plan := plan_of(module)) is None or plan.architecture.streams == 1:
         return
     below = module.named_modules() if plan.root else ()
     members = [modules.plain_path(path) for path, item in below if mixers.own_names(item)]
-    entries = encoding.encode(plan, members)
+    entries = encoding.encode(branches.renumbered(module, plan), members)
     encoding.sources[entries[PLAN_KEY]] = weakref.ref(module)
     state.update({prefix + key: value for key, value in entries.items()})

@@ -1,7 +1,7 @@
 """A plan's stored form: two state-dict entries.
 
-Format 2 stores bits as floats, and reads each against the largest. So averaging or casting every entry of a state dict
-leaves the plan as it was.
+Formats 2 and 3 store bits as floats, and read each against the largest. So averaging or casting every entry of a state
+dict leaves the plan as it was.
 """
 
 import json
@@ -19,10 +19,15 @@ from mhc_compile.errors import MHCError
 from mhc_compile.model.plan import FORMAT_KEY, PLAN_KEY, Plan, Slot
 from mhc_compile.options import Architecture
 
-FORMAT = 2
+FORMAT = 3
 MAX_BYTES = 2**22
 MAX_NUMBER = 2**20
 MAX_AXES = 64
+# What each slot of an earlier format has, without saying so.
+IMPLIED: dict[int, dict[str, Any]] = {
+    1: {"early": True, "waits": None, "recorded": True, "routed": False},
+    2: {"recorded": True, "routed": False},
+}
 _RANGES = {
     **dict.fromkeys(("chain", "position", "turn", "waits"), range(MAX_NUMBER + 1)),
     "width": range(1, MAX_NUMBER + 1),
@@ -51,7 +56,7 @@ def encode(plan: Plan, members: Sequence[str] = ()) -> dict[str, Tensor]:
 
 
 def decode(version: Any, data: Any, where: str) -> tuple[Plan, list[str]]:
-    """The plan and members of either format. ``where`` is the module's path, for messages."""
+    """The plan and members of any format. ``where`` is the module's path, for messages."""
     try:
         found, text = _unpack(version, data)
         if found <= FORMAT:
@@ -86,7 +91,7 @@ def _unpack(version: Any, data: Any) -> tuple[int, bytes]:
     found = round(version.item() / one)
     if found > FORMAT:
         return found, b""
-    _require(found == values.ndim > 0, f"its entries are not those of format {found}")
+    _require(min(found, 2) == values.ndim > 0, f"its entries are not those of format {found}")
     if found == 1:
         return found, bytes(round(value) for value in values.tolist())
     packed = np.packbits(values > one / 2).tobytes()
@@ -95,7 +100,7 @@ def _unpack(version: Any, data: Any) -> tuple[int, bytes]:
 
 
 def _parse(stored: Any, version: int) -> tuple[Plan, list[str]]:
-    slots = tuple(_slot({**slot, "early": True, "waits": None} if version == 1 else slot) for slot in stored["slots"])
+    slots = tuple(_slot({**slot, **IMPLIED.get(version, {})}) for slot in stored["slots"])
     _require(len({(slot.chain, slot.position) for slot in slots}) == len(slots), "two sites have one place in a chain")
     _require(type(stored["root"]) is bool, "root is neither true nor false")
     options = {**stored["architecture"], "single_pass": False} if version == 1 else stored["architecture"]
@@ -110,7 +115,8 @@ def _slot(stored: Any) -> Slot:
         value = stored[name]
         valid = (type(value) is int and value in allowed) or (name == "waits" and value is None)
         _require(valid, f"{name} is {value!r:.40}, not a whole number from {allowed[0]} to {allowed[-1]}")
-    _require(type(stored["early"]) is bool, "early is neither true nor false")
+    for name in ("early", "recorded", "routed"):
+        _require(type(stored[name]) is bool, f"{name} is neither true nor false")
     _require(isinstance(stored["branch"], str | None), "a branch is not a name")
     return Slot(**{**stored, "trunk": None if stored["trunk"] is None else tuple(_texts(stored["trunk"]))})
 

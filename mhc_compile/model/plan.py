@@ -3,17 +3,21 @@
 Each module holds its own part, so copies, pipeline stages and wrapped models keep what they need.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any
 
 from torch import nn
 
 from mhc_compile.options import Architecture, Tuning
+from mhc_compile.pickling import stable
 
 PLAN_KEY, FORMAT_KEY = "mhc_plan", "mhc_format"  # both the module's attributes and its state-dict keys
 COVERED = "_mhc_covered"  # an attribute of a module that has been searched for sites, so that its plan is final
 WRAPPED = "_mhc_wrapped"  # an attribute of a module whose methods have wrappers
+HANDLE = "_mhc_handle"  # and the wrappers' way to that module
+PLANNED_AS = "_mhc_planned_as"  # an attribute of a branch in a list: the paths of all such branches, and its own
+REMOVED = ".."  # the branch of a site whose layer had been deleted when the plan was stored
 OUTSIDE = "."  # the branch of a site whose add lies in a plain function: the owner is the branch itself
 
 
@@ -25,11 +29,15 @@ class Slot:
     position: int  # in the chain; the site at 0 has the opening mixer beside it
     width: int
     axis: int  # the channel axis, counted from the end
-    branch: str | None  # the child that runs the branch's last layer; "" for none, None if it was never seen
+    branch: (
+        str | None
+    )  # the child, or container of children, that is the branch; "" for none, None if it was never seen
     trunk: tuple[str, ...] | None  # has "norm" if one lies between the site before and this one; None at an opening
     turn: int  # which of the module's calls in one pass runs it
     early: bool = False  # format 1: where it opens its chain, its branch takes the opening read, not the trunk
     waits: int | None = 0  # how many earlier adds look like it until it is seen; None in format 1
+    recorded: bool = True  # the trunk may pass through the branch, as when that starts with an in-place ReLU
+    routed: bool = False  # the branch's results are gathered into zeros, which are its result if no token goes to it
 
 
 @dataclass(frozen=True)
@@ -40,7 +48,7 @@ class Plan:
     root: bool = False  # one call of this module is one forward pass
     tuning: Tuning = field(default=Tuning(), compare=False)  # for calls that give no options
     sealed: bool = field(default=False, compare=False)  # a root whose chains never continue outside it
-    active: bool = field(default=True, compare=False)  # False while the module runs as plain residual code
+    active: bool = field(default=True, compare=False)  # False while its adapter is switched off
 
     @cached_property
     def openings(self) -> dict[int, str]:
@@ -71,21 +79,42 @@ class Plan:
     def holds_adds(self) -> bool:
         return any(slot.branch != OUTSIDE for slot in self.slots)
 
+    @cached_property
+    def numbers(self) -> dict[str | None, list[int]]:
+        """The indices of the slots, by branch."""
+        found: dict[str | None, list[int]] = {}
+        for index, slot in enumerate(self.slots):
+            found.setdefault(slot.branch, []).append(index)
+        return found
 
-@dataclass
-class Wrapped:
-    """Why a module's methods are wrapped, and what its eager calls have shown."""
+    @cached_property
+    def branches(self) -> tuple[str, ...]:
+        """The paths of the children that are branches."""
+        return tuple(path for path in self.numbers if path and path not in (OUTSIDE, REMOVED))
 
-    generation: ClassVar[object] = object()  # replaced whenever any model's plans change
+    @cached_property
+    def numbered_branches(self) -> tuple[str, ...]:
+        return tuple(path for path in self.branches if any(map(str.isdigit, path.split("."))))
 
-    methods: tuple[str, ...] = ()
-    around_sites: bool = False  # it holds a site, or lies above one
-    is_branch: bool = False
-    opaque: dict[Any, bool] = field(default_factory=dict)  # by form of arguments: whether it is layers alone
-    seen_sites: dict[int, Any] = field(default_factory=dict)  # by number: the branch, and the slot of an h + f(h)
-    scanned: object = None  # the generation in which ``early`` was worked out
-    early: set[int] = field(default_factory=set)  # the chains of format 1 in and below it
-    surveys: dict[Any, Any] = field(default_factory=dict)  # by form of arguments: how its format-1 chains open
+    @cached_property
+    def recorded_branches(self) -> frozenset[str | None]:
+        return frozenset(slot.branch for slot in self.slots if slot.recorded)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (asdict(self),)
+
+    def __deepcopy__(self, memo: object) -> "Plan":
+        return self
+
+
+@stable("plan")
+def _unpickle(fields: dict[str, Any]) -> Plan:
+    parts: dict[str, Any] = {
+        "architecture": Architecture(**fields["architecture"]),
+        "slots": tuple(Slot(**slot) for slot in fields["slots"]),
+        "tuning": Tuning(**fields["tuning"]),
+    }
+    return Plan(**fields | parts)
 
 
 def plan_of(module: nn.Module | None) -> Plan | None:

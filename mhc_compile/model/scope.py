@@ -15,7 +15,8 @@ def path(root: nn.Module, module: nn.Module | None) -> str | None:
     return next((modules.plain_path(name) for name, item in root.named_modules() if item is module), None)
 
 
-spelled_out: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # models that were seen to have mHC in their own code
+# The models that have been searched for sites, each with whether it has mHC in its own code.
+searched: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
 
 
 def members(
@@ -31,6 +32,10 @@ def members(
             found += [(module, own)] if own is not None else []
             pending += reversed(modules.children(module))
     return found
+
+
+def is_root(module: nn.Module | None) -> bool:
+    return (plan := plan_of(module)) is not None and plan.root
 
 
 def is_planned(model: nn.Module) -> bool:

@@ -1,24 +1,23 @@
-"""Match residual adds with the plans of the modules that run them. Graphs and the recorder both ask here.
+"""Match adds with the plans of the modules that run them. Graphs and the recorder both ask here."""
 
-A match changes nothing until it is committed, so it can be a graph's guard.
-"""
-
-from collections.abc import Iterator, Sequence
 from typing import NamedTuple, NoReturn
 
-from torch import nn
+from torch import fx, nn
 
 from mhc_compile.compat import modules
 from mhc_compile.definition import Rule
 from mhc_compile.errors import MHCError
-from mhc_compile.model import scope
-from mhc_compile.model.plan import COVERED, OUTSIDE, WRAPPED, Plan, Slot, plan_of
+from mhc_compile.model import branches, scope
+from mhc_compile.model.branches import Branches
+from mhc_compile.model.plan import COVERED, OUTSIDE, Plan, Slot, plan_of
+from mhc_compile.model.wrappers import wrapped_of
 from mhc_compile.options import Architecture, Options, Tuning
 from mhc_compile.passes import nodes
-from mhc_compile.passes.detect import Candidate
-from mhc_compile.runtime import values
-from mhc_compile.runtime.calls import Call, Progress
-from mhc_compile.runtime.carry import Head
+from mhc_compile.passes.readings import SKIP, Reading
+from mhc_compile.runtime import adds, contexts
+from mhc_compile.runtime.adds import AddInCall, Fit
+from mhc_compile.runtime.calls import Call, ForwardPass, Opening, serials
+from mhc_compile.runtime.states import ChainPosition
 
 Mixer = tuple[nn.Module, str]  # an owner, and the prefix of three of its parameters
 
@@ -31,186 +30,199 @@ NOT_COMPILED = 'it does not run under backend="mhc"'
 NO_WIDTH = "its width is zero or depends on the data"
 SPELLED = "the model spells out mHC itself, so it gets no mixers"
 ENDS_CHAINS = (EXCLUDED, NOT_COMPILED, NO_WIDTH)
-_RESTORE = (
+RESTORE = (
     "Run the model as it was when its mixers were attached, call mhc_compile.prepare with these inputs, or start over "
     "with mhc_compile.remove(model)."
 )
-_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 NO_OPTIONS = Options()
 
-
-class Sighting(NamedTuple):
-    """A candidate, and where this call runs it."""
-
-    candidate: Candidate
-    call: Call  # the innermost around the add
-    layer: Call | None  # the innermost around the branch's last layer
-    branch: Sequence[Call]  # those around the branch's ops, where no module holds the add
-    arriving: Head | None  # the chain that reaches its skip
-    options: Options | None
-    lost: str | None = None  # why none does, if that is known
-    displaced: Sequence["Sighting"] | None = None  # None for the recorder, which meets those adds one by one
+# How a slot can be run, from the usual way to the least likely.
+_NEXT, _OUT_OF_ORDER, _OPENS_AGAIN, _OPENS_LATE, _OPENS_LATE_AGAIN = range(5)
 
 
 class Site(NamedTuple):
-    """A candidate that the plan makes a site, in this call."""
+    """An add that is matched with a slot, in this call."""
 
-    candidate: Candidate
-    call: Call
-    holder: Call  # the forward pass
+    seen: AddInCall
+    reading: Reading
+    root: Call  # the one that counts as the forward pass
     owner: nn.Module
     number: int  # of its slot
     slot: Slot
     opener: Mixer | None  # where it opens a chain
     rule: Rule
     tuning: Tuning
-    arriving: Head | None  # where it continues one
-    head: Head
+    arriving: ChainPosition | None  # where it continues one
+    leaving: ChainPosition
+
+    @property
+    def add(self) -> fx.Node:
+        return self.seen.add
+
+    @property
+    def call(self) -> Call:
+        return self.seen.call
 
     @property
     def mixer(self) -> Mixer:
         return self.owner, f"mhc{self.number}"
 
-    def path(self, mixer: Mixer) -> str:
-        """A mixer's keys in the state dict of the forward pass's module, without their last part."""
-        owner, name = mixer
-        return f"{scope.path(self.holder.module or owner, owner) or ''}.{name}".lstrip(".")
+
+def mixer_path(root: Call, mixer: Mixer) -> str:
+    """A mixer's keys in the state dict of the forward pass's module, without their last part."""
+    owner, name = mixer
+    return f"{scope.path(root.module or owner, owner) or ''}.{name}".lstrip(".")
 
 
 class Unsearched(Exception):
-    """A candidate lies in a module that has not been searched for sites yet."""
+    """A residual add lies in a module that has not been searched for sites yet."""
 
-    def __init__(self, holder: Call) -> None:
-        self.holder = holder
+    def __init__(self, root: Call) -> None:
+        self.root = root
 
 
 class Match:
-    def __init__(self) -> None:
-        self.sites: list[Site] = []
-        self.declined: list[tuple[Sighting, str]] = []
-        self.advanced: dict[Call, Progress] = {}
+    """With ``tentative``, it changes nothing until it is committed, and so can be a graph's guard."""
+
+    def __init__(self, tentative: bool = False) -> None:
+        self.declined: list[tuple[AddInCall, str]] = []
+        self._forks: dict[Call, ForwardPass] | None = {} if tentative else None
 
     def plan(self, module: nn.Module | None) -> Plan | None:
         return plan_of(module)
 
-    def progress(self, call: Call) -> Progress:
-        return self.advanced.get(call, call.progress)
+    def branches(self, call: Call, plan: Plan) -> Branches:
+        return call.branches(plan)
+
+    def members(self, model: nn.Module | None) -> list[tuple[nn.Module, Plan]]:
+        return scope.members(model, self.plan)
+
+    def forward_pass(self, root: Call) -> ForwardPass:
+        if self._forks is None:
+            return root.forward_pass
+        if root not in self._forks:
+            self._forks[root] = ForwardPass(root.forward_pass)
+        return self._forks[root]
 
     def commit(self) -> None:
-        for call, progress in self.advanced.items():
-            call.progress = progress
+        for root, fork in (self._forks or {}).items():
+            root.forward_pass.merge(fork)
 
-    def holder(self, call: Call) -> Call:
-        """The call that counts as the forward pass: the root's, or else the outermost of a planned model's."""
+    def root(self, call: Call) -> Call:
+        """The call that counts as the forward pass: a root's, or else the outermost of a planned model's."""
         inner = call
         while inner.parent is not None:
             if (plan := self.plan(inner.module)) is not None and plan.root:
                 return inner
             inner = inner.parent
         path = call.path
-        for outer in path:
-            if (wrapped := vars(outer.module).get(WRAPPED)) is not None and wrapped.around_sites:
-                return outer
-        return _first_root(path) if path else call
+        outermost = next((outer for outer in path if wrapped_of(outer.module).around_sites), None)
+        return outermost or (_first_root(path) if path else call)
 
-    def members(self, model: nn.Module | None) -> list[tuple[nn.Module, Plan]]:
-        return scope.members(model, self.plan)
+    def is_off(self, module: nn.Module | None) -> bool:
+        return contexts.is_disabled(module) or ((plan := self.plan(module)) is not None and not plan.active)
 
-    def place(self, seen: Sighting) -> Site | None:
-        """The site that a candidate is, if any."""
-        owner = seen.call.module if seen.call.module is not None else _outside_owner(seen)
+    def place(self, seen: AddInCall) -> Site | None:
+        """The site that an add is, if any."""
+        owner, outer_reading = (seen.call.module, None) if seen.call.module is not None else _outside_owner(seen)
         if owner is None:
-            return self._decline(seen, ONE_STREAM)
-        holder, plan = self.holder(seen.call), self.plan(owner)
-        if any(item is not None and not item.active for item in (plan, self.plan(holder.module))):
-            return self._decline(seen, DISABLED)
-        head = seen.arriving
-        if head is not None and head.holder is not holder.token and not self._crosses(seen, owner, holder, head):
-            head = None
-        number = next(self._slots(seen, owner, self.progress(holder).used.get(id(owner), 0)), None)
-        if number is None:
-            return self.unplanned(seen, owner, holder)
-        assert plan is not None
-        progress = self.progress(seen.call)
-        if seen.displaced is None and progress.waited.count(number) < self.waits(owner, number, plan.slots[number]):
-            self.advanced[seen.call] = progress._replace(waited=(*progress.waited, number))
-            return self._decline(seen, WAITING)
-        return self.connect(seen, owner, holder, number, head)
+            return self.decline(seen, ONE_STREAM) if outer_reading else None
+        root, plan = self.root(seen.call), self.plan(owner)
+        if self.is_off(owner) or self.is_off(root.module):
+            return self.decline(seen, DISABLED) if any(map(seen.last_layer, seen.readings)) else None
+        state, missed = self.forward_pass(root), None
+        for reading in ([outer_reading] if outer_reading else seen.readings) if plan and plan.slots else ():
+            assert plan is not None
+            if outer_reading is None:
+                fits = adds.fits(seen, reading, plan, self.branches(seen.call, plan), state.ran(seen.call))
+            else:
+                fits = iter([Fit(plan.numbers.get(OUTSIDE, []), seen.calls_to_last_layer(reading), True)])
+            for fit in (fit for fit in fits if fit.numbers):
+                choice = self._choose(seen, reading, root, owner, fit)
+                ran = state.ran(seen.call)
+                number = choice[0] if choice else next((item for item in fit.numbers if not ran >> item & 1), None)
+                if number is not None and self._waits(seen, reading, state, owner, number):
+                    return self.decline(seen, WAITING)
+                if choice is not None:
+                    return self.take(seen, reading, root, owner, *choice, fit.called)
+                if fit.certain and missed is None:
+                    missed = reading, fit
+        return self.unplanned(seen, owner, root, missed)
 
-    def waits(self, owner: nn.Module, number: int, slot: Slot) -> int:
-        return slot.waits or 0
-
-    def lookalikes(self, seen: Sighting, owner: nn.Module, slot: Slot) -> int:
-        """How many earlier adds of this call the recorder would take for the site."""
-        return sum(other.call is seen.call and self.fits(other, owner, slot) for other in seen.displaced or ())
-
-    def _decline(self, seen: Sighting, reason: str) -> Site | None:
+    def decline(self, seen: AddInCall, reason: str) -> Site | None:
         self.declined.append((seen, reason))
         return None
 
-    def unplanned(self, seen: Sighting, owner: nn.Module, holder: Call) -> Site | None:
-        if (objection := self.objection(seen, owner, holder)) is not None:
-            return self._decline(seen, objection)
-        planned = scope.is_planned(holder.module or owner)
-        if not (planned and COVERED in vars(owner)) and (planned or seen.options is not None):
-            raise Unsearched(holder)
-        if next(self._slots(seen, owner, 0), None) is not None:
-            fail(seen, owner, "it runs more often in one forward pass than when the plan was made")
-        return self._decline(seen, UNPLANNED)
+    def _waits(self, seen: AddInCall, reading: Reading, state: ForwardPass, owner: nn.Module, number: int) -> bool:
+        """Whether the add only looks like the slot's site: it is part of a longer sum, or lies inside the branch."""
+        slot = self.plan(owner).slots[number]  # type: ignore[union-attr]
+        waited = state.waited(seen.call, slot.branch)
+        waits = self.is_lookalike(seen, reading, owner, number, waited)
+        if waits or waited:
+            state.note_waited(seen.call, slot.branch, waited + 1 if waits else 0)
+        return waits
 
-    def architecture(self, seen: Sighting, owner: nn.Module, holder: Call) -> tuple[Architecture, Tuning]:
-        """Those of the model that the owner is part of, or else those asked for."""
-        known = self.plan(owner) or self.plan(holder.module)
-        known = known or next((plan for _, plan in self.members(holder.module)), None)
-        options = seen.options or NO_OPTIONS
-        return options.architecture_for(known.architecture if known else None), options.tuning_for(
-            known.tuning if known else Tuning()
-        )
+    def is_lookalike(self, seen: AddInCall, reading: Reading, owner: nn.Module, number: int, waited: int) -> bool:
+        waits = self.plan(owner).slots[number].waits  # type: ignore[union-attr]
+        waits = seen.history.format1_waits(owner, number) if waits is None else waits
+        return not seen.history.is_candidate(reading) if waits is None else waited < waits
 
-    def objection(self, seen: Sighting, owner: nn.Module, holder: Call) -> str | None:
-        """Why an add cannot be a new site. A glob may name its owner, its branch, or a module above them."""
-        architecture, _ = self.architecture(seen, owner, holder)
-        if architecture.streams == 1:
-            return ONE_STREAM
-        if seen.candidate.beside_spelled or (holder.module is not None and holder.module in scope.spelled_out):
-            return SPELLED
-        width = nodes.shape(seen.candidate.add)[seen.candidate.axis]
-        if not isinstance(width, int) or not width:
-            return NO_WIDTH
-        named = (owner, *(call.module for call in below(seen)[:1]))
-        return None if scope.is_included(architecture, holder.module or owner, named) else EXCLUDED
+    def _choose(
+        self, seen: AddInCall, reading: Reading, root: Call, owner: nn.Module, fit: Fit
+    ) -> tuple[int, ChainPosition | None] | None:
+        """The slot to run, and the chain that it continues."""
+        arriving, state, slots = seen.history.arriving(reading), self.forward_pass(root), self.plan(owner).slots  # type: ignore[union-attr]
+        best: tuple[int, int, ChainPosition | None] | None = None
+        for number in fit.numbers:
+            slot, way = slots[number], None
+            continued = arriving if arriving is not None and self._links(arriving, slot, root) else None
+            if continued is not None:
+                if not state.used(continued.opening, owner) >> number & 1:
+                    way = _NEXT if slot.position > continued.position else _OUT_OF_ORDER
+            elif (opening := state.opening(slot.chain)) is None or root.unrecorded:
+                unused = opening is None or not state.used(opening.serial, owner) >> number & 1
+                if unused and (not slot.position or self._may_open_late(root, slot)):
+                    way = _OPENS_LATE if slot.position else _NEXT
+            elif (arriving is None or arriving.root != root.serial) and self._may_open_again(
+                seen, root, owner, number, fit, opening
+            ):
+                way = _OPENS_LATE_AGAIN if slot.position else _OPENS_AGAIN
+            if way == _NEXT:
+                return number, continued
+            if way is not None and (best is None or way < best[0]):
+                best = way, number, continued
+        return best and best[1:]  # type: ignore[return-value]
 
-    def _slots(self, seen: Sighting, owner: nn.Module, used: int) -> Iterator[int]:
-        """The owner's unused slots that the add could be. Branches tell them apart, since a mode may skip some."""
-        plan = self.plan(owner)
-        slots = plan.slots if plan else ()
-        for number in range((~used & (used + 1)).bit_length() - 1, len(slots)):
-            if not used >> number & 1 and self.fits(seen, owner, slots[number]):
-                yield number
-
-    def fits(self, seen: Sighting, owner: nn.Module, slot: Slot) -> bool:
-        if slot.branch == OUTSIDE or seen.call.module is None:
-            return slot.branch == OUTSIDE and seen.call.module is None
-        if slot.branch is None:
+    def _links(self, arriving: ChainPosition, slot: Slot, root: Call) -> bool:
+        """Streams from another call continue only a chain that is not meant to begin in this one."""
+        if arriving.chain != slot.chain or arriving.root == root.serial:
+            return arriving.chain == slot.chain
+        if slot.position <= arriving.position:
+            return False
+        plan, opening = self.plan(root.module), self.forward_pass(root).opening(slot.chain)
+        if plan is None or not plan.root or not root.is_pass or not self.opener(root.module, slot.chain):
             return True
-        called = below(seen)
-        if slot.branch:
-            child = modules.child(owner, slot.branch)
-            return any([call.module is child for call in called])
-        return not called or scope.path(owner, called[0].module) is None
+        if opening is not None:  # a block of this pass ran in another thread
+            return opening.serial == arriving.opening
+        return arriving.age > root.serial and not arriving.in_whole_pass
 
-    def _crosses(self, seen: Sighting, owner: nn.Module, holder: Call, head: Head) -> bool:
-        """Streams from outside this forward pass continue only a chain that cannot have begun inside it."""
-        progress, plan = self.progress(holder), self.plan(owner)
-        number = next(self._slots(seen, owner, progress.used.get(id(owner), 0) | head.used.get(id(owner), 0)), None)
-        if plan is None or number is None or plan.slots[number].chain != head.chain or not plan.slots[number].position:
-            return False
-        root = self.plan(holder.module)
-        if root is not None and root.root and self.opener(holder.module, head.chain):
-            return False
-        used = {key: head.used.get(key, 0) | progress.used.get(key, 0) for key in (*head.used, *progress.used)}
-        self.advanced[holder] = progress._replace(used=used)
-        return True
+    def _may_open_late(self, root: Call, slot: Slot) -> bool:
+        """Whichever of a chain's sites runs first opens it, as under LayerDrop, with the chain's only opening mixer."""
+        return self._is_whole(root) and self.opener(root.module, slot.chain) is not None
+
+    def _may_open_again(
+        self, seen: AddInCall, root: Call, owner: nn.Module, number: int, fit: Fit, opening: Opening
+    ) -> bool:
+        """A new call of what holds a chain's start, as of a Siamese encoder, runs the chain again."""
+        slots, state = self.plan(owner).slots, self.forward_pass(root)  # type: ignore[union-attr]
+        slot, used, shape = slots[number], state.used(opening.serial, owner), nodes.shape(seen.add)
+        later = (other for other in fit.numbers if other > number and slots[other].chain == slot.chain)
+        if any(not used >> other & 1 for other in later) or shape[slot.axis :][:1] != (slot.width,):
+            return False  # a loop is under way, and has lost its streams
+        new = [call for call in (*root.below(seen.call), *fit.called[:1]) if call.serial not in opening.calls]
+        if not slot.position:
+            return bool(new)
+        return any(call is not seen.call and self.opener(call.module, slot.chain) for call in new)
 
     def opener(self, model: nn.Module | None, chain: int) -> Mixer | None:
         """A chain's opening mixer, if it lies in ``model``."""
@@ -220,74 +232,180 @@ class Match:
                     return module, name
         return None
 
-    def connect(self, seen: Sighting, owner: nn.Module, holder: Call, number: int, head: Head | None) -> Site:
-        plan, options, progress = self.plan(owner), seen.options or NO_OPTIONS, self.progress(holder)
+    def take(
+        self,
+        seen: AddInCall,
+        reading: Reading,
+        root: Call,
+        owner: nn.Module,
+        number: int,
+        arriving: ChainPosition | None,
+        called: list[Call],
+    ) -> Site:
+        plan, options, state = self.plan(owner), seen.options or NO_OPTIONS, self.forward_pass(root)
         assert plan is not None
         slot, rule = plan.slots[number], options.architecture_for(plan.architecture).rule
-        shape, opener = nodes.shape(seen.candidate.add), None
+        shape, opener = nodes.shape(seen.add), None
         if len(shape) < -slot.axis or shape[slot.axis] != slot.width:
             fail(seen, owner, f"its mixers are for {slot.width} channels, but the trunk has shape {shape}")
-        if head is not None and head.chain == slot.chain:
-            _check_link(seen, owner, slot, rule, head)
-        else:  # whichever of a chain's sites runs first opens it, with the chain's only opening mixer
-            head = None
-            if slot.chain not in progress.opened or holder.unrecorded:
-                own = plan.openings.get(number)
-                opener = (owner, own) if own else self.opener(holder.module, slot.chain)
-            if opener is None:
-                _fail_unlinked(seen, owner)
-        used = {**progress.used, id(owner): progress.used.get(id(owner), 0) | 1 << number}
-        opened = progress.opened if slot.chain in progress.opened else progress.opened | {slot.chain}
-        self.advanced[holder] = Progress(progress.ran, progress.waited, used, opened)
-        own_progress = self.progress(seen.call)
-        self.advanced[seen.call] = Progress((*own_progress.ran, number), *own_progress[1:])
-        loose = holder is seen.call and holder.founding
-        after = Head(
+        if arriving is not None:
+            _check_link(seen, owner, slot, rule, arriving)
+        else:
+            own = plan.openings.get(number)
+            opener = (owner, own) if own else self.opener(root.module, slot.chain)
+        opening = next(serials) if arriving is None else arriving.opening
+        if arriving is None or (arriving.root != root.serial and state.opening(slot.chain) is None):
+            calls = frozenset([call.serial for call in (*seen.call.path, *called[:1])])
+            state.note_opening(slot.chain, Opening(opening, calls))
+        state.note_site(seen.call, owner, number, opening, slot.chain, slot.position)
+        if len(reading.split.adds) > 1:
+            state.note_displaced(seen.call, None)  # that was the start of this sum
+        leaving = ChainPosition(
             slot.chain,
             slot.position,
             slot.axis,
             slot.width,
             rule,
-            holder.token,
-            used,
-            next(values.serials),
-            loose=loose,
+            root.serial,
+            opening,
+            next(serials),
+            in_whole_pass=scope.is_root(root.module),
+            may_continue_outside=root is seen.call and root.attached_during_call,
         )
         tuning = options.tuning_for(plan.tuning)
-        site = Site(seen.candidate, seen.call, holder, owner, number, slot, opener, rule, tuning, head, after)
-        self.sites.append(site)
-        return site
+        return Site(seen, reading, root, owner, number, slot, opener, rule, tuning, arriving, leaving)
+
+    def unplanned(
+        self, seen: AddInCall, owner: nn.Module, root: Call, missed: tuple[Reading, Fit] | None
+    ) -> Site | None:
+        """An add that takes no slot. ``missed`` are slots that it fits, but cannot run."""
+        if missed is not None:
+            self.require_spent(seen, owner, root, missed[1])
+        reading = missed[0] if missed else next(filter(seen.last_layer, seen.readings), None)
+        if reading is None:
+            hidden = (item for item in seen.readings if not item.skip_is_weight and seen.history.has_unknown(item))
+            for item in hidden:
+                self._note_displaced(seen, item, root)
+            return None
+        planned = scope.is_planned(root.module or owner)
+        covered = planned and COVERED in vars(owner)
+        if not covered and not seen.history.is_candidate(reading):
+            return None
+        if (objection := self.objection(seen, reading, owner, root, covered)) is not None:
+            return self.decline(seen, objection)
+        if not covered and (planned or seen.options is not None):
+            raise Unsearched(root)
+        if missed is not None:
+            fail(seen, owner, "it runs more often in one forward pass than when the plan was made")
+        called = seen.calls_to_last_layer(reading)
+        if not called or scope.path(owner, called[0].module) is None:  # around another child, it is another route
+            self._note_displaced(seen, reading, root)
+        if not self.is_pending(seen.call):
+            self._require_own_branch(seen, root, called)
+        return self.decline(seen, UNPLANNED)
+
+    def require_spent(self, seen: AddInCall, owner: nn.Module, root: Call, fit: Fit) -> None:
+        """Raise if one of the slots is still due, and so only lacks its streams."""
+        state, slots = self.forward_pass(root), self.plan(owner).slots  # type: ignore[union-attr]
+        for number in fit.numbers:
+            opening = state.opening(slots[number].chain)
+            if opening is None or not state.used(opening.serial, owner) >> number & 1:
+                _fail_unlinked(seen, owner)
+
+    def _note_displaced(self, seen: AddInCall, reading: Reading, root: Call) -> None:
+        plan, state = self.plan(seen.call.module), self.forward_pass(root)
+        due = state.ran(seen.call).bit_length()
+        if (
+            plan is not None
+            and due < len(plan.slots)
+            and (not plan.slots[due].position or seen.history.arriving(reading))
+        ):
+            state.note_displaced(seen.call, (due, str(nodes.line(seen.add))))
+
+    def _require_own_branch(self, seen: AddInCall, root: Call, called: list[Call]) -> None:
+        """Refuse a residual around a branch whose site belongs to a module that is not running."""
+        running = {call.module for call in (*seen.call.path, *called)}
+        for branch in (call.module for call in called if wrapped_of(call.module).is_branch):
+            owners = [item for item, plan in self.members(root.module) if branch in branches.of(item, plan)]
+            if owners and running.isdisjoint(owners):
+                raise MHCError(
+                    f"The residual add at {nodes.line(seen.add)} is around a branch of {type(owners[0]).__name__}, "
+                    "whose mHC site it would skip. Call that module, or move the add into one of its methods."
+                )
+
+    def architecture(self, seen: AddInCall, owner: nn.Module, root: Call) -> tuple[Architecture, Tuning]:
+        """Those of the model that the owner is part of, or else those asked for."""
+        known = self.plan(owner) or self.plan(root.module)
+        known = known or next((plan for _, plan in self.members(root.module)), None)
+        options = seen.options or NO_OPTIONS
+        return options.architecture_for(known.architecture if known else None), options.tuning_for(
+            known.tuning if known else Tuning()
+        )
+
+    def objection(self, seen: AddInCall, reading: Reading, owner: nn.Module, root: Call, covered: bool) -> str | None:
+        """Why an add cannot be a new site. A glob may name its owner, its branch, or a module above them."""
+        architecture, _ = self.architecture(seen, owner, root)
+        if architecture.streams == 1:
+            return ONE_STREAM
+        if seen.history.spells_mhc or (root.module is not None and scope.searched.get(root.module)):
+            return SPELLED
+        width = 1 if covered else nodes.shape(seen.add)[channel_axis(seen)]
+        if not isinstance(width, int) or not width:
+            return NO_WIDTH
+        named = (owner, *(call.module for call in seen.calls_to_last_layer(reading)[:1]))
+        return None if scope.is_included(architecture, root.module or owner, named) else EXCLUDED
 
     def is_pending(self, call: Call) -> bool:
-        """Whether the call's module has sites that the pass has yet to run."""
+        """Whether the call's module has sites that this call may yet run."""
         plan = self.plan(call.module)
-        used = self.progress(self.holder(call)).used.get(id(call.module), 0)
-        return plan is not None and plan.active and used != (1 << len(plan.slots)) - 1
+        if plan is None or self.is_off(call.module):
+            return False
+        ran = self.forward_pass(self.root(call)).ran(call)
+        turn = plan.slots[ran.bit_length() - 1].turn if ran else 0
+        return any(slot.turn == turn and not ran >> number & 1 for number, slot in enumerate(plan.slots))
 
-    def check_complete(self, call: Call) -> None:
-        """At the end of a call: every site whose branch has run must have run too."""
-        owner, plan, ran = call.module, self.plan(call.module), self.progress(call).ran
-        if owner is None or plan is None or len(ran) >= len(plan.slots) or not plan.active:
+    def ends_pass(self, root: Call) -> bool:
+        """At the end of a call that counts as a forward pass: whether nothing can continue its chains."""
+        plan, ends, state = self.plan(root.module), wrapped_of(root.module).ends, self.forward_pass(root)
+        if plan is not None and plan.ends_chains and root.parent is root.outside and self._is_whole(root):
+            return True
+        in_stage = any(hasattr(type(call.module), "sends_streams") for call in root.path)
+        return ends is not None and not in_stage and all(state.position(chain) == last for chain, last in ends)
+
+    def _is_whole(self, root: Call) -> bool:
+        return root.is_pass or root.method in getattr(self.plan(root.module), "methods", ())
+
+    def audit(self, call: Call) -> None:
+        """At the end of a call: a slot may stay unused only if its branch has not run, and nothing took its place."""
+        owner, plan = call.module, self.plan(call.module)
+        if owner is None or plan is None or self.is_off(owner):
             return
-        turn, seen = plan.slots[min(ran)].turn if ran else 0, {OUTSIDE, *(plan.slots[number].branch for number in ran)}
+        state = self.forward_pass(self.root(call))
+        if (ran := state.ran(call)).bit_count() == len(plan.slots):
+            return
+        done = [slot for number, slot in enumerate(plan.slots) if ran >> number & 1]
+        turn, covered = done[0].turn if done else 0, {OUTSIDE, *(slot.branch for slot in done)}
+        known, (due, line) = self.branches(call, plan), state.displaced(call) or (None, "")
+        active = {path for branch, paths in known.items() if adds.has_run(branch, call) for path in paths}
         for number, slot in enumerate(plan.slots):
-            if slot.turn != turn or slot.branch in seen:
+            if slot.turn != turn or ran >> number & 1:
                 continue
-            if modules.child(owner, slot.branch) in call.active if slot.branch else call.active:
+            site = f"{type(owner).__name__} has the site mhc{number} around '{slot.branch or 'its own code'}'"
+            if slot.branch not in covered and (slot.branch in active if slot.branch else call.active):
                 raise MHCError(
-                    f"The mHC plan cannot be honoured: {type(owner).__name__} has the site mhc{number} around "
-                    f"'{slot.branch or 'its own code'}', which ran, but its result was not added to its input. To "
-                    f"silence a branch, multiply its result by 0. {_RESTORE}"
+                    f"The mHC plan cannot be honoured: {site}, which ran, but its result was not added to its input. "
+                    f"To silence a branch, multiply its result by 0. {RESTORE}"
+                )
+            if number == due:
+                raise MHCError(
+                    f"The mHC plan cannot be honoured: {site}, but something else is added in its place, at {line}. "
+                    f"Call the branch, or one of its methods. {RESTORE}"
                 )
 
 
-def below(seen: Sighting) -> list[Call]:
-    """The calls from the owner's child down to the branch's last layer."""
-    calls, call = [], seen.layer
-    while call is not None and call.token is not seen.call.token:
-        calls.append(call)
-        call = call.parent
-    return calls[::-1] if call is not None else []
+def channel_axis(seen: AddInCall) -> int:
+    """That of a chain that opens at this add."""
+    return -1 if (candidate := seen.history.candidate(seen.add)) is None else candidate.axis
 
 
 def _first_root(path: list[Call]) -> Call:
@@ -296,32 +414,38 @@ def _first_root(path: list[Call]) -> Call:
     compiled = next((call for call in path if call.is_pass and call.options is not None), path[-1])
     if compiled is outermost or outermost.module is None:
         return outermost
-    containers = (module for module in outermost.module.modules() if isinstance(module, _CONTAINERS))
+    containers = (module for module in outermost.module.modules() if isinstance(module, branches.CONTAINERS))
     blocks = (modules.unwrap(child) for container in containers for child in container.children())
     return outermost if compiled is path[-1] or any(block is compiled.module for block in blocks) else compiled
 
 
-def _outside_owner(seen: Sighting) -> nn.Module | None:
-    """The owner of a site whose add lies in a plain function: the branch's first module with parameters."""
-    called = [call.path[0].module for call in seen.branch if call.module is not None]
+def _outside_owner(seen: AddInCall) -> tuple[nn.Module | None, Reading | None]:
+    """For a residual add in a plain function: its owner, the branch's first module with parameters, and its reading."""
+    reading = next(filter(seen.last_layer, seen.readings), None)
+    if reading is None:
+        return None, None
+    calls = [history.call(item.node) for history, item in seen.history.sources(reading) if item.made_from & SKIP]
+    called = [call.path[0].module for call in reversed(calls) if call.module is not None]
     if called:
-        return next((item for item in called if item and next(item.parameters(), None) is not None), called[0])
+        return next((item for item in called if item and next(item.parameters(), None) is not None), called[0]), reading
     if seen.options is None or seen.options.architecture.get("streams") == 1:
-        return None
+        return None, reading
+    if not seen.history.is_candidate(reading):
+        return None, None
     raise MHCError(
-        f"The residual add at {nodes.line(seen.candidate.add)} belongs to no module, and its branch calls none, so "
+        f"The residual add at {nodes.line(seen.add)} belongs to no module, and its branch calls none, so "
         "nothing could own, train and save its mixers. Put the add or the branch in an nn.Module."
     )
 
 
-def fail(seen: Sighting, owner: nn.Module, cause: str, fix: str = _RESTORE) -> NoReturn:
-    where = f"{type(owner).__name__} ({nodes.line(seen.candidate.add)})"
+def fail(seen: AddInCall, owner: nn.Module, cause: str, fix: str = RESTORE) -> NoReturn:
+    where = f"{type(owner).__name__} ({nodes.line(seen.add)})"
     raise MHCError(f"The mHC plan cannot be honoured at the site in {where}: {cause}. {fix}")
 
 
-def _fail_unlinked(seen: Sighting, owner: nn.Module) -> NoReturn:
-    cause = f"the hidden state has lost its streams, because {seen.lost}"
-    if seen.lost is None:
+def _fail_unlinked(seen: AddInCall, owner: nn.Module) -> NoReturn:
+    cause = f"the hidden state has lost its streams, because {seen.history.lost()}"
+    if seen.history.lost() is None:
         cause = (
             "the site continues a chain, but no streams reach it. The block was called on its own, or its input was "
             "replaced, changed outside the model, or went through an op that ends a chain, such as a layer or a slice"
@@ -330,9 +454,9 @@ def _fail_unlinked(seen: Sighting, owner: nn.Module) -> NoReturn:
     fail(seen, owner, cause, fix)
 
 
-def _check_link(seen: Sighting, owner: nn.Module, slot: Slot, rule: Rule, head: Head) -> None:
-    if (head.axis, head.width, head.rule) != (slot.axis, slot.width, rule):
+def _check_link(seen: AddInCall, owner: nn.Module, slot: Slot, rule: Rule, arriving: ChainPosition) -> None:
+    if (arriving.axis, arriving.width, arriving.rule) != (slot.axis, slot.width, rule):
         fail(seen, owner, "the streams that reach it have another layout than the plan says")
-    if slot.trunk and "norm" in slot.trunk and slot.position == head.position + 1 and "norm" not in head.kinds:
+    if slot.trunk and "norm" in slot.trunk and slot.position == arriving.position + 1 and "norm" not in arriving.kinds:
         cause = "the plan has a norm on the trunk before it, and this call has none, or has a graph break inside it"
         fail(seen, owner, cause)

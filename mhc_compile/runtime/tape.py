@@ -1,7 +1,7 @@
 """The tape: for each live tensor of a forward pass, the ops that made it and the streams behind it.
 
-A ``Value`` is the history, and holds no tensor. A ``Held`` has what it takes to repeat an op on the streams, and exists
-only from a site's result to the next layer. Both go when their tensor and all that was made from it have gone.
+A ``Value`` is the history, and holds no tensor. A ``PendingOp`` has what it takes to repeat an op on the streams, and
+exists only from a site's result to the next layer. Both go when their tensor and all that was made from it have gone.
 """
 
 import functools
@@ -17,23 +17,25 @@ from torch import Tensor, nn
 from mhc_compile.compat import modules, tensors
 from mhc_compile.errors import MHCError
 from mhc_compile.passes import nodes
-from mhc_compile.runtime import carry, values
+from mhc_compile.runtime import states, values
 from mhc_compile.runtime.calls import Call
-from mhc_compile.runtime.carry import Carry
-from mhc_compile.runtime.values import INPUT, Op, Value
+from mhc_compile.runtime.states import StreamState
+from mhc_compile.runtime.values import INPUT, UNSEEN, Op, Value
 
-_EDITED, _SAME, _UNSEEN, _ITEM = map(values.op_of, (nodes.edited, nodes.same, nodes.unseen, operator.getitem))
+_EDITED, _SAME, _ITEM = map(values.op_of, (nodes.edited, nodes.same, operator.getitem))
 
 
-class Held:
-    __slots__ = ("carry", "grad", "lost", "mask", "operands", "parents", "reached", "value", "versions")
+class PendingOp:
+    __slots__ = ("grad", "lost", "mask", "operands", "parents", "reached", "state", "value", "versions")
 
-    def __init__(self, value: Value, operands: Sequence[Tensor | None] = (), parents: Sequence["Held"] = ()) -> None:
+    def __init__(
+        self, value: Value, operands: Sequence[Tensor | None] = (), parents: Sequence["PendingOp"] = ()
+    ) -> None:
         self.value, self.operands, self.parents = value, operands, parents
         self.versions = [None if item is None else tensors.version(item) for item in operands]
         self.reached = bool(parents)  # streams may reach it; otherwise it is a sum that may yet open a chain
         self.grad = torch.is_grad_enabled()
-        self.carry: Carry | None = None  # where the streams have been brought up to here
+        self.state: StreamState | None = None  # where the streams have been brought up to here
         self.mask: Tensor | None = None  # of a dropout
         self.lost: str | None = None  # what has parted the tensor from its streams
 
@@ -50,92 +52,59 @@ class Held:
 class Entry(NamedTuple):
     tensor: weakref.ref[Tensor]
     value: Value
-    held: Held | None
+    pending: PendingOp | None
     version: int | None
-
-
-class Noted(NamedTuple):
-    """An op, or a whole branch, that has run and is not on the tape yet."""
-
-    op: Op | nn.Module
-    args: Sequence[Any]
-    kwargs: Mapping[str, Any]
-    result: Any
-    call: Call
-
-
-noted = functools.partial(tuple.__new__, Noted)  # from a tuple, several times as fast as Noted
 
 
 class Tape:
     watched: bool | None = None  # whether the model has hooks, once that is known
     transformed: bool | None = None  # in a recomputation: whether the forward ran on ATen ops, which it must repeat
     log: list[Value] | None = None  # every value, in a dry run
-    early: Any = None  # the state of format-1 openings
+    format1: Any = None  # the format1.recorded.Early of a pass that has such chains
 
-    def __init__(self, entries: dict[int, Entry] | None = None, observer: Any = None) -> None:
-        self.entries = {} if entries is None else entries
+    def __init__(self, observer: Any = None) -> None:
+        self.entries: dict[int, Entry] = {}
         self.observer = observer  # told of each site and graph, for explain and diagnose
-        self.noted: list[Noted] = []
         self.sites = 0  # how many have run
+        # For each checkpoint that may be running: when it began, and the older entries that have been used since.
+        self.checkpoints: list[tuple[int, dict[int, Entry]]] = []
 
     def __del__(self) -> None:
         self.entries.clear()  # their callbacks refer to the table
-
-    def copy(self) -> "Tape":
-        """The tape as it is now, for a checkpoint's recomputation."""
-        twin = Tape({key: entry._replace(tensor=weakref.ref(tensor)) for key, entry, tensor in self._live()})
-        twin.early, twin.watched, twin.transformed = self.early and self.early.copy(), self.watched, self.transformed
-        return twin
 
     def _live(self) -> list[tuple[int, Entry, Tensor]]:
         entries = self.entries.copy().items()
         return [(key, entry, tensor) for key, entry in entries if (tensor := entry.tensor()) is not None]
 
-    def bind(self, tensor: Tensor, value: Value, held: Held | None = None) -> Entry:
+    def bind(self, tensor: Tensor, value: Value, pending: PendingOp | None = None) -> Entry:
         key, entries = id(tensor), self.entries
         value.tensor, reference = weakref.ref(tensor), weakref.ref(tensor, functools.partial(entries.pop, key))
-        entry = entries[key] = Entry(reference, value, held, None if held is None else tensors.version(tensor))
+        entry = entries[key] = Entry(reference, value, pending, None if pending is None else tensors.version(tensor))
         return entry
 
-    def bind_streams(self, tensor: Tensor, value: Value, streams: Carry) -> Entry:
-        held = Held(value)
-        held.carry, held.reached = streams, True
-        return self.bind(tensor, value, held)
+    def bind_streams(self, tensor: Tensor, value: Value, streams: StreamState) -> Entry:
+        pending = PendingOp(value)
+        pending.state, pending.reached = streams, True
+        return self.bind(tensor, value, pending)
 
     def entry(self, tensor: Tensor, call: Call) -> Entry:
         found = self.entries.get(id(tensor))
-        if found is None and self.noted:
-            self.catch_up()
-            found = self.entries.get(id(tensor))
         if found is None or found.tensor() is not tensor:
             found = self._meet(tensor, call)
-        if (held := found.held) is not None:
+        for began, used in self.checkpoints:
+            if found.value.serial < began and not found.value.static:
+                used.setdefault(id(tensor), found)
+        if (pending := found.pending) is not None:
             if found.version != tensors.version(tensor):
-                return self._lose(tensor, carry.EDITED)
-            if held.carry is not None and held.carry.edge is None and tensor.grad_fn is not None:
-                return self._lose(tensor, carry.REENTRANT)
+                return self._lose(tensor, states.EDITED)
+            if pending.state is not None and pending.state.edge is None and tensor.grad_fn is not None:
+                return self._lose(tensor, states.REENTRANT)
         return found
 
-    def catch_up(self) -> None:
-        pending = self.noted.copy()
-        self.noted.clear()
-        for op, args, kwargs, result, call in pending:
-            if isinstance(op, Op):
-                if values.changes_something(op, args, kwargs, result):
-                    self.record(*self.describe(op, args, kwargs, call), result)
-                continue
-            inputs = [item for item in tensors.tree_leaves((args, kwargs)) if isinstance(item, Tensor)]
-            history = [self.entry(item, call).value for item in inputs if item.is_floating_point()]
-            inner = Call(op, call, None)
-            for item in tensors.tree_leaves(result):
-                if isinstance(item, Tensor) and not any(item is other for other in inputs):
-                    self.bind(item, summary(history, item, inner, is_layer=True))
-
-    def _lose(self, tensor: Tensor, cause: str) -> Entry:
-        held = Held(leaf(tensor))
-        held.lost, held.reached = cause, True
-        return self.bind(tensor, held.value, held)
+    def _lose(self, tensor: Tensor, cause: str, value: Value | None = None) -> Entry:
+        pending = PendingOp(value or leaf(tensor))
+        pending.lost, pending.reached = cause, True
+        return self.bind(tensor, pending.value, pending)
 
     def _meet(self, tensor: Tensor, call: Call) -> Entry:
         """A tensor that no recorded op made: an input, a weight, or an alias that autograd or FSDP2 made."""
@@ -147,13 +116,16 @@ class Tape:
             return self.bind(tensor, value)
         if not tensor.is_floating_point():
             return self.bind(tensor, leaf(tensor))
-        streams, original = carry.receive(tensor), self._original(tensor)
+        streams, original = states.receive(tensor), self._original(tensor)
         if isinstance(streams, str):
             return self._lose(tensor, streams)
         value = leaf(tensor) if original is None else alias(original.value, tensor, call)
         if streams is not None:
             return self.bind_streams(tensor, value, streams)
-        return self.bind(tensor, value, Held(value, (), [original.held]) if original and original.held else None)
+        value.is_unknown = original is None and not any([modules.keeps(item.module, tensor) for item in call.path])  # type: ignore[arg-type]
+        return self.bind(
+            tensor, value, PendingOp(value, (), [original.pending]) if original and original.pending else None
+        )
 
     def _original(self, tensor: Tensor) -> Entry | None:
         local = tensors.local(tensor)
@@ -183,17 +155,19 @@ class Tape:
 
     def describe(
         self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], call: Call
-    ) -> tuple[Value, list[Tensor], list[Held]]:
+    ) -> tuple[Value, list[Tensor], list[PendingOp]]:
         """The value of an op, its tensor operands, and what is held of those that streams may reach."""
         operands: list[Tensor] = []
         frozen = values.freeze(args, operands), values.freeze(kwargs.items(), operands) if kwargs else ()
         entries = [self.entry(operand, call) for operand in operands]
         value = Value(op, *frozen, [entry.value for entry in entries], None, call)
-        return value, operands, [entry.held for entry in entries if entry.held is not None]
+        return value, operands, [entry.pending for entry in entries if entry.pending is not None]
 
-    def record(self, value: Value, operands: list[Any], parents: list[Held], result: Any, keep: bool = False) -> Any:
-        """File an op's result. ``keep`` holds its operands even where no streams reach it. Returns what is held."""
-        op, held = value.op, None
+    def record(
+        self, value: Value, operands: list[Any], parents: list[PendingOp], result: Any, keep: bool = False
+    ) -> Any:
+        """File an op's result. ``keep`` holds its operands even where no streams reach it. Returns what is kept."""
+        op, pending = value.op, None
         assert op is not None and value.call is not None
         if self.log is not None:
             self.log.append(value)
@@ -204,19 +178,19 @@ class Tape:
         is_scalar_add = op.is_add and len(operands) == 1 and target is None  # as sum([x, f(x)]) starts
         if reached or keep or (is_scalar_add and operands[0].is_floating_point()):
             # An entry must not keep its own tensor alive.
-            held = Held(value, [None if item is target else item for item in operands], parents)
-            held.reached = reached
+            pending = PendingOp(value, [None if item is target else item for item in operands], parents)
+            pending.reached = reached
         if isinstance(result, Tensor):
             value.describe(result)
-            self.bind(result, value, held)
+            self.bind(result, value, pending)
         elif result is not None:
             for index, item in enumerate(result):
                 if isinstance(item, Tensor):
                     part = self._derive(_ITEM, (INPUT, index), [value], item, value.call)
-                    self.bind(item, part, held and Held(part, (None,), [held]))
+                    self.bind(item, part, pending and PendingOp(part, (None,), [pending]))
         if target is not None:
-            self._spread_edit(value, held, target, result is None)
-        return held
+            self._spread_edit(value, pending, target, result is None)
+        return pending
 
     def _derive(self, op: Op, args: tuple[Any, ...], inputs: list[Value], example: Tensor | None, call: Call) -> Value:
         value = Value(op, args, (), inputs, example, call)
@@ -241,28 +215,58 @@ class Tape:
                 changed.append(tensor)
         return changed
 
-    def spread_site(self, add: Value, streams: Carry, target: Tensor) -> None:
+    def spread_site(self, add: Value, streams: StreamState, target: Tensor) -> None:
         """After an in-place site, the tensors that its target is a view of are new to the tape."""
         for tensor in self._viewed(add, target):
             self.entries.pop(id(tensor), None)
-            carry.send(target, streams)
+            states.send(target, streams)
 
-    def _spread_edit(self, edit: Value, held: Held | None, target: Tensor, assigned: bool) -> None:
+    def _spread_edit(self, edit: Value, pending: PendingOp | None, target: Tensor, assigned: bool) -> None:
         for tensor in [*([target] if assigned else []), *self._viewed(edit, target)]:
             before = self.entries[id(tensor)]
             value = self._derive(_EDITED, (INPUT, INPUT), [before.value, edit], tensor, edit.call)  # type: ignore[arg-type]
-            parents = [item for item in (before.held, held) if item is not None and item.reached]
-            self.bind(tensor, value, Held(value, (None, None), parents) if parents else None)
+            parents = [item for item in (before.pending, pending) if item is not None and item.reached]
+            self.bind(tensor, value, PendingOp(value, (None, None), parents) if parents else None)
 
     def unseen(self, inputs: Iterable[Tensor], call: Call) -> Value:
         """Stands for an ``autograd.Function``, whose kernels may be invisible."""
         found = [self.entry(tensor, call).value for tensor in inputs]
-        return self._derive(_UNSEEN, (INPUT,) * len(found), found, None, call)
+        return self._derive(UNSEEN, (), found, None, call)
 
     def record_inside(self, function: Value, result: Any) -> None:
         for item in result if isinstance(result, tuple | list) else [result]:
             if isinstance(item, Tensor):
-                self.bind(item, self._derive(_UNSEEN, (INPUT,), [function], item, function.call))  # type: ignore[arg-type]
+                self.record_unseen(item, [function], function.call)  # type: ignore[arg-type]
+
+    def record_unseen(self, tensor: Tensor, inputs: list[Value], call: Call) -> Value:
+        return self.bind(tensor, self._derive(UNSEEN, (), inputs, tensor, call)).value
+
+    def record_inputs(self, given: Any, call: Call) -> None:
+        """A call's arguments are older than all that it runs."""
+        for tensor in tensors.among(given):
+            if tensor.is_floating_point():
+                self.entry(tensor, call).value.is_unknown = False
+
+    def record_call(self, call: Call, given: Any, result: Any, recorded: bool) -> None:
+        """What a call has made where no op was seen depends on all that it was given."""
+        assert call.module is not None
+        inputs, history = tensors.among(given), None
+        for tensor in tensors.among(result):
+            if not tensor.is_floating_point() or any([tensor is item for item in inputs]):
+                continue
+            if id(tensor) in self.entries or (recorded and not self.entry(tensor, call).value.is_unknown):
+                continue
+            history = history or [self.entry(item, call).value for item in inputs if item.is_floating_point()]
+            is_layer = self.log is None or any(weight.ndim > 1 for weight in call.module.parameters())
+            value = self.record_unseen(tensor, history, call)
+            value.is_layer = value.is_branch = is_layer
+            call.note_layer()
+
+    def replace(self, tensor: Tensor, call: Call) -> None:
+        """After an assignment to its ``data``, a tensor has other values, and no streams."""
+        before = self.entry(tensor, call)
+        value = self._derive(UNSEEN, (), [before.value], tensor, call)
+        self._lose(tensor, states.REPLACED, value) if before.pending else self.bind(tensor, value)
 
 
 def leaf(tensor: Tensor) -> Value:
@@ -274,7 +278,7 @@ def alias(original: Value, tensor: Tensor, call: Call) -> Value:
 
 
 def summary(inputs: Sequence[Value], example: Tensor, call: Call, is_layer: bool) -> Value:
-    """Stands for ops that ran unrecorded, in a graph or a branch."""
-    value = Value(_UNSEEN, (INPUT,) * len(inputs), (), inputs, example, call)
+    """Stands for ops that ran in a graph."""
+    value = Value(UNSEEN, (), (), inputs, example, call)
     value.is_layer = is_layer
     return value

@@ -1,25 +1,24 @@
 """What the tape keeps of each op: its form, its inputs and its result's shape, but no tensor."""
 
 import functools
-import itertools
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from mhc_compile.compat import tensors
 from mhc_compile.passes import facts, nodes, trunk
-from mhc_compile.runtime.calls import Call
+from mhc_compile.runtime.calls import Call, serials
 
 Position = tuple[tuple[CodeType, int] | nodes.Line, ...]  # source lines, outermost first
 
-serials = itertools.count()  # orders values and writes, across passes and threads
 _TENSOR_ATTRIBUTES = ("T", "mT", "H", "mH", "data", "real", "imag")
-_QUERY = re.compile(r"size|dim|ndimension|numel|stride|len|item|tolist|hash|is_[a-z_]+|data_ptr|_?set_grad_enabled")
+_QUERY = re.compile(r"size|dim|ndimension|numel|stride|len|item|tolist|hash|is_[a-z_]+|_?set_grad_enabled")
 
 
 class Op(NamedTuple):
@@ -33,8 +32,9 @@ class Op(NamedTuple):
     in_place: bool
     is_add: bool
     is_layer: bool
+    is_dropout: bool
     may_be_step: bool
-    may_wait: bool  # it is no layer, draws and changes nothing, and passes values on, so it can be recorded later
+    sets_data: bool  # it is an assignment to a tensor's data attribute
     is_query: bool  # it only asks about a tensor
 
 
@@ -51,9 +51,22 @@ def op_of(function: Any) -> Op:
     may_be_step = function in (nodes.edited, nodes.same) or not (is_layer or is_opaque)
     in_place, is_add = nodes.is_in_place(target), name in ("add", "radd", "addcmul")
     is_query = attribute not in _TENSOR_ATTRIBUTES if attribute else _QUERY.fullmatch(name) is not None
-    harmless = trunk.is_pointwise(name) or name in nodes.VIEWS or name in trunk.STATISTICS
-    may_wait = harmless and may_be_step and not in_place and name not in ("detach", "requires_grad", "getattr")
-    return Op(function, kind, target, name, attribute, in_place, is_add, is_layer, may_be_step, may_wait, is_query)
+    is_dropout = trunk.DROPOUT.fullmatch(name) is not None
+    sets_data = spelled == "__set__" and function.__self__.__name__ == "data"
+    return Op(
+        function,
+        kind,
+        target,
+        name,
+        attribute,
+        in_place,
+        is_add,
+        is_layer,
+        is_dropout,
+        may_be_step,
+        sets_data,
+        is_query,
+    )
 
 
 def changes_something(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> bool:
@@ -65,8 +78,7 @@ def changes_something(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], re
     return op.name == "setitem"
 
 
-def is_dropout(op: Op) -> bool:
-    return "dropout" in op.name and trunk.DROPOUT.fullmatch(op.name) is not None
+UNSEEN = op_of(nodes.unseen)
 
 
 class Value:
@@ -74,7 +86,7 @@ class Value:
 
     __slots__ = (
         *("op", "args", "kwargs", "inputs", "call", "position", "serial", "floor", "static", "is_layer", "is_open"),
-        *("shape", "dtype", "device", "requires_grad", "spread", "tensor", "key"),
+        *("shape", "dtype", "device", "requires_grad", "spread", "tensor", "key", "is_unknown", "is_branch"),
     )
 
     def __init__(
@@ -90,7 +102,9 @@ class Value:
         self.position: Position = ()  # of an add
         self.static = False  # a parameter or buffer
         self.is_layer: bool | None = None  # where the op does not tell
+        self.is_branch = False  # it stands for a whole call that was not recorded
         self.is_open = False  # a sum that a further summand may yet make a site
+        self.is_unknown = False  # a leaf that may have been made during the pass, where no op could be seen
         self.tensor: Callable[[], Tensor | None] | None = None  # a weak reference
         self.key: Any = None
         self.serial = next(serials)
@@ -101,6 +115,23 @@ class Value:
         self.shape: Sequence[Any] | None = None  # None for several results, or none
         if example is not None:
             self.describe(example)
+
+    def is_function_of(self, other: "Value") -> bool:
+        """Whether it was made from the other by ops that are no layers."""
+        earlier = [*self.inputs] if self.serial > other.serial and not self._is_layer else []
+        for value in earlier:
+            if value is other:
+                return True
+            if value.serial > other.serial and not value._is_layer:
+                earlier += [item for item in value.inputs if item not in earlier]
+        return False
+
+    @property
+    def _is_layer(self) -> bool:
+        return bool(self.op and self.op.is_layer) if self.is_layer is None else self.is_layer
+
+    def become_unseen(self, inputs: Sequence["Value"]) -> None:
+        self.op, self.args, self.kwargs, self.inputs = UNSEEN, (), (), inputs
 
     def describe(self, example: Tensor) -> None:
         self.shape, self.dtype, self.device = example.shape, example.dtype, example.device
@@ -146,6 +177,8 @@ def freeze(items: Any, found: list[Tensor]) -> tuple[Any, ...]:
         elif isinstance(item, Tensor):
             found.append(item)
             frozen.append(INPUT)
+        elif isinstance(item, np.floating | np.integer):
+            frozen.append(item.item())
         elif kind is list:
             frozen.append(_List(freeze(item, found)))
         elif kind is slice:

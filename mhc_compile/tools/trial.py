@@ -7,15 +7,17 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from mhc_compile import backend, wrappers
+from mhc_compile import backend
 from mhc_compile.backend.binding import Binding
 from mhc_compile.backend.compilation import Compilation
 from mhc_compile.compat import dynamo, frames, modes
-from mhc_compile.discovery import state
-from mhc_compile.discovery.growth import Change
+from mhc_compile.eager.discovery import Change
+from mhc_compile.eager.runner import RUNNER
+from mhc_compile.model import preserving
 from mhc_compile.options import Options
-from mhc_compile.runtime import stack
-from mhc_compile.runtime.matching import Sighting, Site
+from mhc_compile.runtime import contexts
+from mhc_compile.runtime.adds import AddInCall
+from mhc_compile.runtime.matching import Site
 from mhc_compile.runtime.tape import Tape
 
 _captures: weakref.WeakKeyDictionary[Any, Callable[..., Any]] = weakref.WeakKeyDictionary()
@@ -38,7 +40,7 @@ class Trial:
     ) -> None:
         """The recorder has run a write with the gates ``used``, and the next read."""
 
-    def declined(self, seen: Sighting, reason: str) -> None:
+    def declined(self, seen: AddInCall, reason: str) -> None:
         """The recorder has left a residual add plain."""
 
     def _undo(self) -> None:
@@ -47,16 +49,16 @@ class Trial:
 
     def run(self, model: Any, args: Any, kwargs: Mapping[str, Any] | None, options: Options, compiled: bool) -> None:
         """Call the model in eval mode, eagerly or through Dynamo without Inductor."""
-        args, kwargs = state.arguments(model, args, kwargs)
+        args, kwargs = preserving.arguments(model, args, kwargs)
         if compiled:
             key = type(model) if isinstance(model, nn.Module) else getattr(model, "__code__", type(model))
             if key not in _captures:
-                _captures[key] = dynamo.capture(wrappers.new_entry(key), backend.without_compiler)
+                _captures[key] = dynamo.capture(frames.new_entry(key), backend.without_compiler)
         with contextlib.ExitStack() as around:
-            around.enter_context(state.preserved(model, (args, kwargs), training=False))
+            around.enter_context(preserving.preserved(model, (args, kwargs), training=False))
             around.callback(self._undo)
             around.enter_context(dynamo.no_recompile_limit() if compiled else frames.uncompiled())
-            args, kwargs = state.private_copy(args, kwargs)
+            args, kwargs = preserving.private_copy(args, kwargs)
             function, args = (_captures[key], (model, *args)) if compiled else (model, args)
-            with modes.only(wrappers.runner):
-                stack.within(stack.outside(Tape(observer=self), options), function, *args, **kwargs)
+            with modes.only(RUNNER):
+                contexts.within(contexts.outside(Tape(observer=self), options), function, *args, **kwargs)

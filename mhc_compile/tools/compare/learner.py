@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mhc_compile.api import prepare
 from mhc_compile.backend import backend
 from mhc_compile.compat.tensors import tree_leaves
 from mhc_compile.errors import MHCError
-from mhc_compile.model.averages import copied_on_purpose
 from mhc_compile.model.mixers import named_parameters
+from mhc_compile.optim.averages import copied_on_purpose
 from mhc_compile.options import Options
-from mhc_compile.preparation import prepare
 from mhc_compile.tools.compare import batches
 from mhc_compile.tools.compare.records import Run
 from mhc_compile.tools.compare.settings import Settings, Variant, blame, require

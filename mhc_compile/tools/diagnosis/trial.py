@@ -15,7 +15,7 @@ from mhc_compile.model import scope
 from mhc_compile.model.mixers import named_parameters
 from mhc_compile.options import Options
 from mhc_compile.passes import nodes
-from mhc_compile.runtime.matching import Mixer, Site
+from mhc_compile.runtime.matching import Mixer, Site, mixer_path
 from mhc_compile.tools.diagnosis.result import Diagnosis
 from mhc_compile.tools.diagnosis.trace import Trace
 from mhc_compile.tools.trial import Trial
@@ -57,12 +57,12 @@ class _Trial(Trial):
         self.model = model
         self.traces: list[Trace] = []
         self.weights: list[Tensor] = []  # of the mixers that ran
-        self._opening: dict[tuple[object, int], Trace] = {}  # by forward pass and chain
+        self._opening: dict[tuple[int, int], Trace] = {}  # by forward pass and chain
         self._after: dict[int, tuple[Trace, Trace]] = {}  # by the age of a write: its trace, and that as it was then
 
     def _name(self, site: Site, mixer: Mixer) -> str:
         path = None if self.model is None else scope.path(self.model, mixer[0])
-        return site.path(mixer) if path is None else f"{path}.{mixer[1]}".lstrip(".")
+        return mixer_path(site.root, mixer) if path is None else f"{path}.{mixer[1]}".lstrip(".")
 
     def _pre(self, site: Site, mixer: Sequence[Tensor], statistics: Tensor, used: Tensor | None = None) -> Tensor:
         self.weights.append(getattr(site.owner, f"{site.mixer[1]}_weight"))
@@ -74,7 +74,7 @@ class _Trial(Trial):
             with _plain_arithmetic(gates):
                 trace = Trace(site.rule, self._name(site, site.opener), self._pre(site, mixer, statistics), gates)
             self.traces.append(trace)
-            self._opening[site.holder.token, site.slot.chain] = trace
+            self._opening[site.root.serial, site.slot.chain] = trace
 
     def written(
         self, site: Site, mixer: Sequence[Tensor], used: Tensor, streams: Tensor, gates: Tensor, statistics: Tensor
@@ -83,7 +83,7 @@ class _Trial(Trial):
             return
         name = self._name(site, site.mixer)
         if site.arriving is None:
-            trace = self._opening[site.holder.token, site.slot.chain]
+            trace = self._opening[site.root.serial, site.slot.chain]
         elif site.arriving.age not in self._after:
             raise MHCError(
                 f"The chain through {name} opens outside this call. Diagnose the model that holds all of it."
@@ -93,6 +93,6 @@ class _Trial(Trial):
             if len(trace) != len(then):  # a second head, which shows as a chain with the same start
                 self.traces.append(trace := copy.copy(then))
         with _plain_arithmetic(gates):
-            source, pre = str(nodes.line(site.candidate.add)), self._pre(site, mixer, statistics, used)
+            source, pre = str(nodes.line(site.add)), self._pre(site, mixer, statistics, used)
             trace.add_site(name, name.rpartition(".")[0], source, used, streams, pre, gates)
-        self._after[site.head.age] = trace, copy.copy(trace)
+        self._after[site.leaving.age] = trace, copy.copy(trace)

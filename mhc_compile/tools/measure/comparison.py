@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from mhc_compile.api import prepare
 from mhc_compile.backend import backend
 from mhc_compile.compat import isolation, modules
 from mhc_compile.compat.tensors import tree_leaves
-from mhc_compile.discovery.state import arguments
 from mhc_compile.errors import MHCError
-from mhc_compile.model.averages import copied_on_purpose
+from mhc_compile.model.preserving import arguments
+from mhc_compile.optim.averages import copied_on_purpose
 from mhc_compile.options import Options
-from mhc_compile.preparation import prepare
 from mhc_compile.tools.measure import copies
 from mhc_compile.tools.measure.memory import measure_memory
 from mhc_compile.tools.measure.result import Benchmark, Variant

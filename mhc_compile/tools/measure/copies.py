@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
+from mhc_compile.api import remove
 from mhc_compile.compat import isolation, modules
 from mhc_compile.errors import MHCError
 from mhc_compile.model.plan import plan_of
 from mhc_compile.options import Options
-from mhc_compile.removal import remove
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -10,10 +10,10 @@ from mhc_compile.backend.captured import Captured
 from mhc_compile.backend.compilation import Compilation
 from mhc_compile.compat import inspection, modules
 from mhc_compile.decisions import Ledger
-from mhc_compile.discovery import state
-from mhc_compile.model import mixers
+from mhc_compile.model import mixers, preserving
 from mhc_compile.options import Options
-from mhc_compile.runtime.matching import Sighting, Site
+from mhc_compile.runtime.adds import AddInCall
+from mhc_compile.runtime.matching import Site
 from mhc_compile.tools.report import breaks
 from mhc_compile.tools.report.graphs import Graph
 from mhc_compile.tools.report.result import Report
@@ -29,7 +29,7 @@ def explain(
     """
     parsed = Options.parse(inspection.compile_options(model, "mhc") | options)
     model = modules.unwrap(model)
-    models = state.named_models(model)
+    models = preserving.named_models(model)
     trial = _Explanation(Ledger(models))
     with inspection.graph_breaks() as heard:
         trial.run(model, args, kwargs, parsed, compiled=True)
@@ -63,8 +63,8 @@ class _Explanation(Trial):
     def written(self, site: Site, *tensors: Any) -> None:
         self.ledger.add_site(site, None, None)
 
-    def declined(self, seen: Sighting, reason: str) -> None:
-        self.ledger.add_skipped(seen.candidate.add, seen.call, None, reason)
+    def declined(self, seen: AddInCall, reason: str) -> None:
+        self.ledger.add_skipped(seen.add, seen.call, None, reason)
 
 
 def _own_parameters(models: Mapping[str, nn.Module]) -> int:

@@ -14,8 +14,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from mhc_compile.compat import tensors
 from mhc_compile.errors import MHCError, MHCWarning
-from mhc_compile.model import registry
-from mhc_compile.model.groups import OWN_OPTIMIZER, held, steps_as_torch
+from mhc_compile.optim import registry
+from mhc_compile.optim.groups import OWN_OPTIMIZER, held, steps_as_torch
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from mhc_compile.model import mixers
-from mhc_compile.model.groups import held
+from mhc_compile.optim.groups import held
 
 models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # those that have been joined, stepped or loaded

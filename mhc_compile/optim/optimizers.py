@@ -13,9 +13,10 @@ from torch.optim import Optimizer
 
 from mhc_compile.compat import modules
 from mhc_compile.errors import MHCError
-from mhc_compile.model import averages, first_steps, groups, mixers, registry, resuming
-from mhc_compile.model.groups import OWN_OPTIMIZER, Group, held
-from mhc_compile.model.registry import live
+from mhc_compile.model import mixers
+from mhc_compile.optim import averages, first_steps, groups, registry, resuming
+from mhc_compile.optim.groups import OWN_OPTIMIZER, Group, held
+from mhc_compile.optim.registry import live
 
 __all__ = ["join", "leave", "live"]
 

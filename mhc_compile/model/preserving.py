@@ -4,7 +4,7 @@ import contextlib
 import copy
 import inspect
 import random
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -69,17 +69,6 @@ def _contents(value: Any, seen: set[int]) -> Iterator[Tensor | nn.Module]:
                 yield item
             elif not callable(item) and not isinstance(item, type(copy)):
                 yield from _contents(getattr(item, "__dict__", {}), seen)
-
-
-def snapshot(changing: Iterable[nn.Module]) -> Callable[[], None]:
-    """Return a function that takes off whatever is attached to these modules from now on."""
-    restores = [modules.snapshot(module) for module in dict.fromkeys(changing)]
-
-    def undo() -> None:
-        for restore in restores:
-            restore()
-
-    return undo
 
 
 @contextlib.contextmanager

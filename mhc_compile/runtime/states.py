@@ -18,6 +18,7 @@ from mhc_compile.compat import tensors
 from mhc_compile.definition import Rule
 
 EDITED = "it was edited in place where no op could be seen, or through another view"
+REPLACED = "its data attribute was assigned to"
 SLICED = "it was sliced, or its channels were regrouped"
 DETACHED = "it was detached outside the model"
 REENTRANT = (
@@ -28,7 +29,7 @@ REENTRANT = (
 Geometry = tuple[tuple[int, ...], tuple[int, ...], int, torch.dtype]
 
 
-class Head(NamedTuple):
+class ChainPosition(NamedTuple):
     """Where a chain stands, in one forward pass."""
 
     chain: int
@@ -36,26 +37,36 @@ class Head(NamedTuple):
     axis: int
     width: int
     rule: Rule
-    holder: object  # the token of the call that is the forward pass
-    used: Mapping[int, int]  # the slots that the pass has used
+    root: int  # the serial of the call that is the forward pass
+    opening: int  # and that of the chain's opening in it
     age: int  # larger for a later write
     kinds: frozenset[str] = frozenset()  # of the ops on the trunk since the site
-    loose: bool = False  # just found in a block that no module encloses, so the next block may continue it
+    in_whole_pass: bool = False  # the forward pass is a whole model's, not that of a block on its own
+    may_continue_outside: bool = False  # just found in a block that no module encloses, so the next may lengthen it
+
+    def after(self, axes: Mapping[int, int], kinds: frozenset[str]) -> "ChainPosition | None":
+        """Where it stands after a route that moves the axes so, unless that splits its channels."""
+        if self.axis not in axes:
+            return None
+        unchanged = axes[self.axis] == self.axis and not kinds
+        return self if unchanged else self._replace(axis=axes[self.axis], kinds=self.kinds | kinds)
 
 
-class Carry:
+class StreamState:
     """The streams and gates behind one tensor. For a DTensor they are this rank's."""
 
     watched = False  # a hook has seen the tensor
     pinned = False  # a checkpoint's recomputation will need the streams
 
     def __init__(
-        self, head: Head, streams: Tensor, gates: Tensor, tensor: Tensor, replay: Sequence[Tensor] = ()
+        self, at: ChainPosition, streams: Tensor, gates: Tensor, tensor: Tensor, replay: Sequence[Tensor] = ()
     ) -> None:
-        self.head, self.gates = head, gates
+        self.at, self.gates = at, gates
         self.replay = replay  # the recompute block so far: earlier streams, then each write since
         self.dtype = streams.dtype
-        self.edge = (tensor.grad_fn, tensor.output_nr) if tensor.requires_grad else None
+        made = tensor if torch.is_grad_enabled() else tensors.base(tensor)  # such a view has no node of its own
+        self.edge = (made.grad_fn, made.output_nr) if tensor.requires_grad else None
+        self.streams_edge = streams.grad_fn, streams.output_nr
         self._streams: Tensor | None = streams
 
     @property
@@ -78,7 +89,7 @@ class Carry:
 
 
 class _Filed(NamedTuple):
-    carry: Carry
+    state: StreamState
     geometry: Geometry
     version: int | None
     anchor: weakref.ref[Tensor]
@@ -97,36 +108,36 @@ def _forget(key: int | None, anchor: weakref.ref[Tensor]) -> None:
         filed.pop(key, None)
 
 
-def send(tensor: Tensor, carry: Carry) -> None:
+def send(tensor: Tensor, state: StreamState) -> None:
     key, base = tensors.storage_id(tensor), tensors.base(tensor)
     if key is not None and tensors.is_concrete(tensors.local(tensor)):
         anchor = base if base.grad_fn is not None or tensor.grad_fn is None else tensor
         reference = weakref.ref(anchor, functools.partial(_forget, key))
-        filed[key] = _Filed(carry, _geometry(tensor), tensors.version(tensor), reference)
+        filed[key] = _Filed(state, _geometry(tensor), tensors.version(tensor), reference)
 
 
-def end_pass(holder: object) -> None:
+def end_pass(root: int) -> None:
     """Free a forward pass's streams, which would live as long as their read is saved."""
     for key, entry in filed.copy().items():
-        if entry.carry.head.holder is holder:
+        if entry.state.at.root == root:
             filed.pop(key, None)
 
 
-def receive(tensor: Tensor) -> Carry | str | None:
+def receive(tensor: Tensor) -> StreamState | str | None:
     """The tensor's streams; or what has parted it from them; or None if it had none."""
     entry = filed.get(tensors.storage_id(tensor)) if filed else None
     if entry is None:
         return None
-    carry = entry.carry
-    if carry.edge is not None and carry.edge[0] is not None and tensor.is_leaf and torch.is_grad_enabled():
+    state = entry.state
+    if state.edge is not None and state.edge[0] is not None and tensor.is_leaf and torch.is_grad_enabled():
         return DETACHED
     if tensors.version(tensor) != entry.version:
         return EDITED
     geometry = _geometry(tensor)
     if geometry == entry.geometry:
-        return carry
+        return state
     (sizes, strides, *rest), (old_sizes, old_strides, *old_rest) = geometry, entry.geometry
-    channels = (old_sizes[carry.head.axis], old_strides[carry.head.axis])
+    channels = (old_sizes[state.at.axis], old_strides[state.at.axis])
     axis = next((axis for axis in range(-1, -len(sizes) - 1, -1) if (sizes[axis], strides[axis]) == channels), None)
     same_elements = (
         _is_dense(sizes, strides)
@@ -152,14 +163,14 @@ def _token_order(sizes: tuple[int, ...], strides: tuple[int, ...], axis: int) ->
     return order, [tokens[dim][0] for dim in order]
 
 
-def _aligned(entry: _Filed, tensor: Tensor, axis: int) -> Carry:
+def _aligned(entry: _Filed, tensor: Tensor, axis: int) -> StreamState:
     """The streams with the token axes of ``tensor``, a reshaped or transposed view of theirs."""
-    carry = entry.carry
-    old, _ = _token_order(*entry.geometry[:2], carry.head.axis)
+    state = entry.state
+    old, _ = _token_order(*entry.geometry[:2], state.at.axis)
     new, sizes = _token_order(*_geometry(tensor)[:2], axis)
 
     def follow(value: Tensor) -> Tensor:
         in_memory_order = value.movedim(old, list(range(len(old)))).reshape(*sizes, *value.shape[len(old) :])
         return in_memory_order.movedim(list(range(len(new))), new).contiguous()
 
-    return Carry(carry.head._replace(axis=axis), follow(carry.streams), follow(carry.gates), tensor)
+    return StreamState(state.at._replace(axis=axis), follow(state.streams), follow(state.gates), tensor)

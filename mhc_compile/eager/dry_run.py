@@ -1,5 +1,6 @@
 """Record one whole call of a model as plain residual code, whatever breaks Dynamo would make in it."""
 
+import functools
 from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
@@ -8,17 +9,18 @@ import torch
 from torch import Tensor, fx, nn
 
 from mhc_compile.compat import checkpointing, frames, modes, tensors
-from mhc_compile.discovery import state
+from mhc_compile.eager import hidden, slices
+from mhc_compile.eager.recorder import Recorder
+from mhc_compile.model import preserving
 from mhc_compile.options import Options
-from mhc_compile.passes import detect, nodes
+from mhc_compile.passes import detect
 from mhc_compile.passes.detect import Detection
-from mhc_compile.runtime import slices, stack
+from mhc_compile.runtime import contexts
 from mhc_compile.runtime.calls import Call
-from mhc_compile.runtime.carry import Head
+from mhc_compile.runtime.contexts import Arguments, Context
 from mhc_compile.runtime.graphs import GraphMatch
 from mhc_compile.runtime.matching import Match
-from mhc_compile.runtime.recorder import Recorder
-from mhc_compile.runtime.stack import Arguments, Context
+from mhc_compile.runtime.states import ChainPosition
 from mhc_compile.runtime.tape import Tape
 from mhc_compile.runtime.values import Op, Value
 
@@ -27,13 +29,17 @@ class Recording(NamedTuple):
     found: Detection
     values: list[Value]  # in the order of the graph's nodes
     top: Call
-    heads: dict[Value, Head]  # of the inputs that bring streams
+    positions: dict[Value, ChainPosition]  # of the inputs that bring streams
 
     @property
     def modules(self) -> list[nn.Module]:
         """Those that ran."""
         calls = dict.fromkeys(value.call for value in self.values if value.call is not None)
         return list(dict.fromkeys(item.module for call in calls for item in call.path if item.module is not None))
+
+    def around(self, node: fx.Node) -> list[Any]:
+        """The modules whose calls lie around a node."""
+        return [call.module for call in (self.values[node.meta["index"]].call or self.top).path]
 
     def skips_weights(self, model: nn.Module) -> bool:
         used = {id(value.tensor()) for value in self.values if value.static and value.tensor}
@@ -51,16 +57,19 @@ class RecordedMatch(GraphMatch):
     def call(self, node: fx.Node) -> Call:
         return self.value(node).call or self.recording.top
 
-    def incoming(self, node: fx.Node) -> Head | None:
-        return self.recording.heads.get(self.value(node))
+    def weight(self, node: fx.Node) -> object:
+        return (reference := self.value(node).tensor) and reference()
+
+    def incoming(self, node: fx.Node) -> ChainPosition | None:
+        return self.recording.positions.get(self.value(node))
 
 
 class _DryRecorder(Recorder):
     """It keeps nothing for a backward if it is ``frugal``, and can undo edits of parameters."""
 
-    def __init__(self, model: object, frugal: bool) -> None:
+    def __init__(self, model: object, frugal: bool, unseen: hidden.HiddenWork) -> None:
         super().__init__()
-        self.frugal = frugal
+        self.frugal, self.unseen = frugal, unseen
         own = model.parameters() if isinstance(model, nn.Module) else ()
         self.parameters = [(item, item.data) for item in own if not nn.parameter.is_lazy(item)]
         self.unedited = {tensors.storage_id(data): data for _, data in self.parameters}
@@ -70,8 +79,11 @@ class _DryRecorder(Recorder):
         if op.in_place and args and isinstance(args[0], Tensor):
             data = self.unedited.pop(tensors.storage_id(args[0]), None)
             self.edited += [] if data is None else [(data, data.clone())]
+        self.unseen.before(op, args, kwargs, context, frame)
         with torch.set_grad_enabled(torch.is_grad_enabled() and not self.frugal):
-            return super().run(op, context, args, kwargs, frame)
+            result = super().run(op, context, args, kwargs, frame)
+        self.unseen.after(op, result, context, frame)
+        return result
 
     def undo(self) -> None:
         for data, value in self.edited:
@@ -86,16 +98,18 @@ def record(
     arguments: Arguments,
     options: Options | None,
     training: bool,
-    head_of: Callable[[Tensor], Head | None] = lambda tensor: None,
+    position_of: Callable[[Tensor], ChainPosition | None] = lambda tensor: None,
 ) -> Recording:
     """Run a function, or a method of a module. The model, the arguments and the random state stay as they were."""
-    with frames.uncompiled(), modes.only(None), checkpointing.shielded():
+    run, frugal = functools.partial(_record, model, arguments, options, training, position_of), True
+    with frames.uncompiled(), modes.only(None), checkpointing.shielded(), checkpointing.unselected():
         try:
-            return _record(model, arguments, options, training, head_of, frugal=True)
+            recording = run(frugal, first := hidden.HiddenWork(()))
         except RuntimeError as error:
             if "grad" not in str(error):
                 raise
-        return _record(model, arguments, options, training, head_of, frugal=False)  # its forward takes gradients
+            recording = run(frugal := False, first := hidden.HiddenWork(()))  # its forward takes gradients
+        return run(frugal, hidden.HiddenWork(set(map(id, first.outsiders)))) if first.outsiders else recording
 
 
 def _record(
@@ -103,36 +117,40 @@ def _record(
     arguments: Arguments,
     options: Options | None,
     training: bool,
-    head_of: Callable[[Tensor], Head | None],
+    position_of: Callable[[Tensor], ChainPosition | None],
     frugal: bool,
+    unseen: hidden.HiddenWork,
 ) -> Recording:
-    context, heads = stack.outside(Tape(), options), dict[Value, Head]()
+    context, positions = contexts.outside(Tape(), options), dict[Value, ChainPosition]()
     tape, top = context.tape, context.call
     tape.log = log = list[Value]()
 
     def copied(old: Tensor, new: Tensor) -> None:
         if not frugal and old.requires_grad:
             new.requires_grad_()
-        if (head := head_of(old)) is not None:
-            heads[tape.entry(new, top).value] = head
+        value = tape.entry(new, top).value
+        value.is_unknown = False
+        if (position := position_of(old)) is not None:
+            positions[value] = position
 
-    function, recorder = model, _DryRecorder(model, frugal)
+    function, recorder = model, _DryRecorder(model, frugal, unseen)
     if arguments.method != "__call__":
         function, context = getattr(model, arguments.method), context.enter(model, arguments)
-    with state.preserved(model, arguments, training):
-        args, kwargs = state.private_copy(arguments.args, arguments.kwargs, copied)
+    with preserving.preserved(model, arguments, training):
+        args, kwargs = preserving.private_copy(arguments.args, arguments.kwargs, copied)
         try:
             with modes.only(recorder):
-                result = stack.within(context, function, *args, **kwargs)
+                result = contexts.within(context, function, *args, **kwargs)
         finally:
             recorder.undo()
     outputs = [tape.entry(item, top).value for item in tensors.tree_leaves(result) if isinstance(item, Tensor)]
+    unseen.finish()
     history = _with_inputs([*log, *outputs])
     with modes.unobserved():
-        graph = slices.build(history)
+        graph = slices.build(history, {value: value.inputs for value in history})
         made = dict(zip(history, graph.nodes, strict=True))
         graph.output(tuple(made[value] for value in outputs))
-        return Recording(detect.detect(graph), history, top, heads)
+        return Recording(detect.detect(graph), history, top, positions)
 
 
 def _with_inputs(values: list[Value]) -> list[Value]:
@@ -145,11 +163,9 @@ def _with_inputs(values: list[Value]) -> list[Value]:
     return sorted(seen, key=lambda value: value.serial)
 
 
-def around(node: fx.Node) -> list[nn.Module]:
-    """The modules whose calls lie around a recorded node."""
-    return [call.module for call in nodes.scopes(node)]
-
-
 def modules_of(function: Any, recording: Recording) -> list[nn.Module]:
     """The modules that a function may call directly: those that ran, and those that it names."""
-    return [*recording.modules, *(item for model in state.named_models(function).values() for item in model.modules())]
+    return [
+        *recording.modules,
+        *(item for model in preserving.named_models(function).values() for item in model.modules()),
+    ]

@@ -16,10 +16,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from mhc_compile.errors import MHCError
-from mhc_compile.model import first_steps, registry
-from mhc_compile.model.groups import Group, held, keeps_own_list
 from mhc_compile.model.plan import plan_of
-from mhc_compile.model.registry import mixers_beside
+from mhc_compile.optim import first_steps, registry
+from mhc_compile.optim.groups import Group, held, keeps_own_list
+from mhc_compile.optim.registry import mixers_beside
 
 KEY = "mhc_mixers"  # beside "state" and "param_groups": each mixer's index there, by name
 ELSEWHERE = -1  # the index of a mixer that another optimizer holds

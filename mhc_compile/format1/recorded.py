@@ -12,18 +12,19 @@ import torch
 from torch import Tensor, nn
 
 from mhc_compile import eager_ops
-from mhc_compile.discovery import dry_run
 from mhc_compile.distributed import ranks
-from mhc_compile.eager import following, sites
-from mhc_compile.eager.following import TapeWeaver
-from mhc_compile.errors import MHCError
+from mhc_compile.eager import dry_run, following, sites
+from mhc_compile.errors import UNOPENED, MHCError
 from mhc_compile.model import scope
-from mhc_compile.model.plan import WRAPPED, Wrapped, plan_of
+from mhc_compile.model.plan import HANDLE, plan_of
 from mhc_compile.passes import streams, trunk
+from mhc_compile.passes.layout import Connection
+from mhc_compile.passes.readings import Reading
 from mhc_compile.runtime import matching, values
+from mhc_compile.runtime.adds import AddInCall
 from mhc_compile.runtime.calls import Call
-from mhc_compile.runtime.matching import Match, Sighting, Site
-from mhc_compile.runtime.stack import Arguments, Context
+from mhc_compile.runtime.contexts import Arguments, Context
+from mhc_compile.runtime.matching import Match, Site
 from mhc_compile.runtime.values import Value
 
 Address = tuple[nn.Module | None, str, int]  # the innermost module, an op's name, and its count in that call
@@ -42,25 +43,36 @@ class Survey(NamedTuple):
 
 
 class _Planned(Match):
-    def unplanned(self, seen: Sighting, owner: nn.Module, holder: Call) -> Site | None:
-        return self._decline(seen, matching.UNPLANNED)
+    """Counts the adds that only look like a site."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.counts: dict[Place, int] = {}
+
+    def is_lookalike(self, seen: AddInCall, reading: Reading, owner: nn.Module, number: int, waited: int) -> bool:
+        if not (waits := super().is_lookalike(seen, reading, owner, number, waited)):
+            self.counts[owner, number] = waited
+        return waits
+
+    def unplanned(self, seen: AddInCall, owner: nn.Module, root: Call, missed: object) -> Site | None:
+        return None
 
 
 def _survey(module: nn.Module, arguments: Arguments, context: Context) -> Survey:
-    recording = dry_run.record(module, arguments, None, False, lambda item: following.head_of(item, context))
-    walk = dry_run.RecordedMatch(recording, _Planned())
+    recording = dry_run.record(module, arguments, None, False, lambda item: following.position_of(item, context))
+    walk = dry_run.RecordedMatch(recording, match := _Planned())
     walk.place_all()
     counted, ordinals = collections.Counter[tuple[Call | None, str]](), dict[Value, int]()
     for value in recording.values:
         if value.op is not None:
             ordinals[value] = counted[value.call, value.op.name]
             counted[value.call, value.op.name] += 1
-    survey = Survey(collections.defaultdict(list), {}, {})
+    survey = Survey(collections.defaultdict(list), {}, match.counts)
     for add, site in walk.sites.items():
-        candidate, place = site.candidate, (site.owner, site.number)
-        survey.waits[place] = walk.match.lookalikes(walk.sightings[add], site.owner, site.slot)
+        if (candidate := walk.candidate(add)) is None:
+            continue
+        place, skip = (site.owner, site.number), candidate.steps[candidate.fork :]
         survey.counts[place] = len(candidate.readers)
-        skip = candidate.steps[candidate.fork :]
         axes = {
             walk.value(node): start
             for index, node in enumerate([candidate.forked, *(step.result for step in skip)])
@@ -74,25 +86,23 @@ def _survey(module: nn.Module, arguments: Arguments, context: Context) -> Survey
     return survey
 
 
-def begin(module: nn.Module, arguments: Arguments, context: Context) -> "Early | None":
-    """The state for a forward pass of this module, if any of its plan is of format 1."""
-    wrapped = vars(module)[WRAPPED]
-    if wrapped.scanned is not Wrapped.generation:
-        wrapped.early = {slot.chain for _, plan in scope.members(module) for slot in plan.slots if slot.early}
-        wrapped.scanned = Wrapped.generation
-    if not wrapped.early:
-        return None
+def begin(arguments: Arguments, context: Context) -> "Early":
+    """The state for a forward pass of a module that has chains of format 1."""
+    module = context.call.module
+    assert module is not None
     kinds = [getattr(item, "ndim", type(item).__name__) for item in (*arguments.args, *arguments.kwargs.values())]
-    surveys, key = wrapped.surveys, (arguments.method, *arguments.kwargs, *kinds)
-    if key not in surveys:
-        surveys[key] = _survey(module, arguments, context)
-    return Early(surveys[key], set(wrapped.early))
+    parts = tuple((id(item), id(plan_of(item))) for item in module.modules())
+    surveys, key = vars(module)[HANDLE].surveys, (arguments.method, *arguments.kwargs, *kinds)
+    if surveys.get(key, [None])[0] != parts:
+        surveys[key] = parts, _survey(module, arguments, context)
+    chains = {slot.chain for _, plan in scope.members(module) for slot in plan.slots if slot.early}
+    return Early(surveys[key][1], chains)
 
 
 class Early:
     def __init__(self, survey: Survey, chains: set[int]) -> None:
         self.survey, self.unopened = survey, chains
-        self.counted = collections.Counter[tuple[object, str]]()
+        self.counted = collections.Counter[tuple[int, str]]()
         self.handed: dict[Place, tuple[tuple[Value, Value, int, Tensor], ...]] = {}  # reader, trunk, axis, gates
 
     def copy(self) -> "Early":
@@ -106,21 +116,22 @@ class Early:
         """The op's arguments with the opening read in place of the trunk, if it is a first branch's reader."""
         op, call = value.op, value.call
         assert op is not None and call is not None
-        waiting = self.survey.readers.get((call.module, op.name, self.counted[call.token, op.name]), ())
-        holder = Match().holder(call) if waiting else call
-        used = holder.progress.used
-        reader = next((item for item in waiting if not used.get(id(item.place[0]), 0) >> item.place[1] & 1), None)
+        waiting = self.unopened and self.survey.readers.get((call.module, op.name, self.counted[call.serial, op.name]))
+        if not waiting:
+            return None
+        root = Match().root(call)
+        reader = next((item for item in waiting if not _has_run(root, *item.place)), None)
         if reader is None:
             return None
         owner, number = reader.place
         plan = plan_of(owner)
         assert plan is not None
         slot, own = plan.slots[number], plan.openings.get(number)
-        opener = (owner, own) if own else Match().opener(holder.module, slot.chain)
-        if not slot.early or slot.chain in holder.progress.opened or opener is None:
+        opener = (owner, own) if own else Match().opener(root.module, slot.chain)
+        if not slot.early or root.forward_pass.opening(slot.chain) or opener is None:
             return None
         tuning = (call.options or matching.NO_OPTIONS).tuning_for(plan.tuning)
-        site = Site(None, call, holder, owner, number, slot, opener, plan.architecture.rule, tuning, None, None)  # type: ignore[arg-type]
+        site = Site(None, None, root, owner, number, slot, opener, plan.architecture.rule, tuning, None, None)  # type: ignore[arg-type]
         changed = list(operands)
         for index, axis in reader.axes.items():
             changed[index], gates = _read(site, operands[index], axis, context, reader.place not in self.handed)
@@ -129,29 +140,34 @@ class Early:
         return values.thaw(value.args, rest, True), dict(values.thaw(value.kwargs, rest, True))
 
     def count(self, value: Value) -> None:
-        self.counted[value.call.token, value.op.name] += 1  # type: ignore[union-attr]
+        self.counted[value.call.serial, value.op.name] += 1  # type: ignore[union-attr]
 
-    def gates(self, site: Site, weaver: TapeWeaver) -> Tensor:
+    def waits(self, owner: nn.Module, number: int) -> int:
+        return self.survey.waits.get((owner, number), 0)
+
+    def gates(self, builder: Any, connection: Connection) -> Tensor:
         """The opening read's gates, with the token axes that the skip has at the add."""
-        place, candidate = (site.owner, site.number), site.candidate
-        handed, readers = self.handed.pop(place, ()), set(map(weaver.history.value, candidate.readers))
+        site = builder.site
+        place, candidate = (site.owner, site.number), builder.history.candidate(site.add)
+        handed, readers = (
+            self.handed.pop(place, ()),
+            set(map(builder.history.value, candidate.readers if candidate else ())),
+        )
         given = {reader for reader, *_ in handed}
         if not given or not given <= readers or len(given) != self.survey.counts.get(place):
             raise MHCError(UNOPENED.format(type(site.owner).__name__))
         _, read, axis, gates = handed[0]
         skip = candidate.steps[candidate.fork :]
-        start = [weaver.history.value(node) for node in (candidate.forked, *(step.result for step in skip))].index(read)
-        for step in trunk.joined(skip[start:]):
-            gates, axis = weaver.move_tokens(gates, 1, step, axis), trunk.moved_axis(step, axis) or 0
+        start = [builder.history.value(node) for node in (candidate.forked, *(step.result for step in skip))].index(
+            read
+        )
         self.unopened.discard(site.slot.chain)
-        return gates
+        return builder.move_gates(gates, skip[start:], axis)
 
 
-UNOPENED = (
-    "{} opens a chain of checkpoint format 1, whose first branch takes the opening read. That branch is cut by a graph "
-    "break, starts with an autograd.Function, or runs other ops than in eval mode. Compile the model with "
-    'backend="mhc", with no break in that branch.'
-)
+def _has_run(root: Call, owner: nn.Module, number: int) -> bool:
+    opening = root.forward_pass.opening(plan_of(owner).slots[number].chain)  # type: ignore[union-attr]
+    return opening is not None and bool(root.forward_pass.used(opening.serial, owner) >> number & 1)
 
 
 def _read(site: Site, hidden: Tensor, axis: int, context: Context, first: bool) -> tuple[Tensor, Tensor]:

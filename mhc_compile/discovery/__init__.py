@@ -1,1 +1,0 @@
-"""Making and growing a plan: the only step that changes a model."""

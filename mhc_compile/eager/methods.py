@@ -1,0 +1,69 @@
+"""Methods that hold adds and are called directly, as in ``block.forward(x)``. Only a wrapper shows such a call."""
+
+import sys
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, NoReturn
+
+from torch import fx, nn
+
+from mhc_compile.compat import frames
+from mhc_compile.errors import MHCError
+from mhc_compile.model import branches
+from mhc_compile.model.plan import COVERED, plan_of
+from mhc_compile.model.wrappers import is_wrapper, wrapped_of
+from mhc_compile.passes import nodes
+from mhc_compile.passes.detect import Detection
+from mhc_compile.runtime import contexts
+from mhc_compile.runtime.calls import Call
+from mhc_compile.runtime.matching import Match
+from mhc_compile.runtime.search import defines
+
+
+def unwrapped(
+    found: Detection, around: Callable[[fx.Node], Sequence[nn.Module]], known: Collection[nn.Module]
+) -> Iterator[tuple[nn.Module, str]]:
+    """The methods of ``known`` modules to wrap, so that a second look shows whose adds these are."""
+    seen: set[tuple[type, tuple[nodes.Line, ...]]] = set()
+    for candidate in found.candidates.values():
+        caller, lines = next(reversed(around(candidate.add)), None), tuple(nodes.lines(candidate.add))
+        if (type(caller), lines) in seen:
+            continue
+        seen.add((type(caller), lines))
+        for line in reversed(lines):
+            if defines(type(caller), line):
+                break
+            classes = {cls for cls in set(map(type, known)) if defines(cls, line)}
+            for module in (module for module in known if type(module) in classes and line.function != "__call__"):
+                plan = plan_of(module)
+                if line.function not in wrapped_of(module).methods:
+                    yield from [] if caller is not None and COVERED in vars(caller) else [(module, line.function)]
+                elif plan is not None and plan.holds_adds and line is not lines[0]:
+                    refuse_bypass(module, line.function)
+            if classes:
+                break
+
+
+def require_owner(branch: Call) -> None:
+    """Refuse the call of a branch whose owner's method is running without its wrapper."""
+    in_wrapper = contexts.is_set()
+    if in_wrapper and branch.parent and (plan := plan_of(branch.parent.module)) is not None and plan.slots:
+        return
+    wrapped = {outer.module for outer in branch.path} if in_wrapper else set()
+    frame: Any = sys._getframe(1)
+    while frame is not None and (code := frame.f_code) is not frames.BACKWARD:
+        owner: Any = frame.f_locals.get("self") if code.co_varnames[:1] == ("self",) else None
+        plan = plan_of(owner) if issubclass(type(owner), nn.Module) and owner not in wrapped else None
+        if plan is not None and not Match().is_off(owner) and branch.module in branches.of(owner, plan):
+            if code.co_name in ("forward", *plan.methods):
+                refuse_bypass(owner, code.co_name)
+            if code is frames.MODULE_CALL and not is_wrapper(vars(owner).get("forward")):
+                refuse_bypass(owner, "forward")
+        frame = frame.f_back
+
+
+def refuse_bypass(module: nn.Module, name: str) -> NoReturn:
+    raise MHCError(
+        f"{type(module).__name__}.{name} has mHC sites, but would run as plain residual code: it was called "
+        "through its class, was bound before the mixers were attached, or was replaced on the instance since. Call "
+        f"module.{name}(...) or module(...), and replace a method before the mixers are attached or on the class."
+    )

@@ -1,0 +1,1 @@
+"""Checkpoint format 1, whose chains open early: the first branch takes the opening read, not the trunk."""

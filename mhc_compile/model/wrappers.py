@@ -1,0 +1,271 @@
+"""The instance-level methods that make a model with a plan run as the mHC model: putting them on and taking them off.
+
+    block.forward = partial(entry.call, Handle(block), "forward", None)
+
+They go on the modules that hold sites, on those above them, and on the branches.
+"""
+
+import functools
+import inspect
+import weakref
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass, replace
+from typing import Any, NoReturn
+
+from torch import nn
+
+from mhc_compile.compat import modules
+from mhc_compile.errors import MHCError
+from mhc_compile.model import branches, methods, scope
+from mhc_compile.model.plan import HANDLE, WRAPPED, Plan, plan_of
+from mhc_compile.pickling import stable
+
+Function = Callable[..., Any]
+
+_TAKEN_OFF = "_mhc_taken_off"  # in a module's state without its wrappers: their names
+
+
+@dataclass(frozen=True)
+class Wrapped:
+    """Which of a module's methods are wrapped, and why."""
+
+    methods: tuple[str, ...] = ()
+    around_sites: bool = False  # it holds a site, or lies above one
+    is_branch: bool = False
+    recorded: bool = False  # it is a branch that the trunk may pass through
+    opens_early: bool = False  # a chain of format 1 lies in it
+    ends: tuple[tuple[int, int], ...] | None = None  # each chain in it and its last position, if none goes on outside
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle_wrapped, (asdict(self),)
+
+
+UNWRAPPED = Wrapped()
+
+
+@stable("wrapped")
+def _unpickle_wrapped(fields: dict[str, Any]) -> Wrapped:
+    return Wrapped(**fields)
+
+
+class Handle:
+    """A wrapper's way to its module. The reference is weak, so that ``del model`` frees the weights at once.
+
+    A wrapper must still work after that, as the bound method in ``load().forward`` would. So the handle keeps the
+    module's attributes, and the wrappers leave those as the module dies, which ends the cycle.
+    """
+
+    ran_at = -1  # when the module last ran as a branch outside any recorded call, as in another thread
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = weakref.ref(module)
+        self._type, self._attributes = type(module), vars(module)
+        self._on_death = weakref.ref(module, functools.partial(_take_off, vars(module)))
+        self._revived: nn.Module | None = None
+        self.running: dict[int, Any] = {}  # by thread: the context of a call that did not pass through the wrapper
+        self.surveys: dict[Any, Any] = {}  # by form of arguments: how its chains of format 1 open
+
+    def revived(self) -> nn.Module:
+        if self._revived is None:
+            self._revived = object.__new__(self._type)
+            vars(self._revived).update(self._attributes)
+            _put_back(self._revived)
+        return self._revived
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        module = self.module()
+        return _new_handle, (self.revived() if module is None else module,)
+
+    def reduce_module(self, protocol: int) -> Any:
+        """A copy or a pickle holds no wrappers. The new module gets its own."""
+        cls: Any = type(module := self.module())
+        build, args, *rest = cls.__reduce_ex__(module, protocol)
+        if rest and isinstance(rest[0], dict):
+            _take_off(state := dict(rest[0]))
+            rest[0] = state
+        return rebuild, (build, args), *rest
+
+    def scriptable_module(self) -> nn.Module:
+        """What ``torch.jit.script`` compiles in place of a branch."""
+        module: Any = self.module()
+        if wrapped_of(module).around_sites:
+            raise MHCError(f"torch.jit.script {CANNOT_FOLLOW}")
+        plain = object.__new__(type(module))
+        vars(plain).update(vars(module))
+        _unwrap_one(vars(plain))
+        return plain
+
+    def refuse_replica(self) -> NoReturn:
+        raise MHCError(
+            "nn.DataParallel's replicas would all call the original mHC model. Use DistributedDataParallel, "
+            "after mhc_compile.prepare(model, args)."
+        )
+
+
+CANNOT_FOLLOW = (
+    "cannot follow a model with mHC mixers. Use torch.export, or mhc_compile.remove(model) if the plain model is what "
+    "you want."
+)
+_new_handle = stable("handle")(Handle)
+_PROTOCOLS = {
+    "__reduce_ex__": "reduce_module",
+    modules.SCRIPTABLE: "scriptable_module",
+    modules.REPLICATE: "refuse_replica",
+}
+
+
+def wrapped_of(module: nn.Module | None) -> Wrapped:
+    return UNWRAPPED if module is None else module.__dict__.get(WRAPPED, UNWRAPPED)
+
+
+def is_wrapper(method: object) -> bool:
+    return type(method) is functools.partial and len(method.args) == 3 and type(method.args[0]) is Handle
+
+
+def wrap(model: nn.Module) -> None:
+    """Wrap what the model's plans need. Call it after they change."""
+    below: dict[nn.Module, list[Plan]] = {}
+    _collect(model, below)
+    recorded: dict[nn.Module, bool] = {}
+    for owner in model.modules():
+        if (plan := plan_of(owner)) is not None and plan.holds_adds:
+            branches.remember_paths(owner, plan)
+            for branch, paths in branches.of(owner, plan).items():
+                recorded[branch] = recorded.get(branch, False) or not plan.recorded_branches.isdisjoint(paths)
+    ends = _chain_ends(model, below)
+    for module in model.modules():
+        own = wrapped_of(module)
+        if module is model and own.is_branch:  # of a module outside this model
+            recorded[module] = own.recorded
+        if below[module] or module in recorded or own is not UNWRAPPED:
+            early = any(slot.early for plan in below[module] for slot in plan.slots)
+            role = bool(below[module]), module in recorded, recorded.get(module, False), early, ends.get(module)
+            vars(module)[WRAPPED] = Wrapped(own.methods, *role)
+    for module in model.modules():
+        if below[module] or module in recorded:
+            _wrap_forward(module)
+        if below[module] and modules.unwrap(module) is module:
+            inner = [name for name, child in module.named_children() if _needs_caller(child, below, ends)]
+            for name in methods.running_sites(module, inner):
+                wrap_method(module, name)
+
+
+def wrap_new_branches(found: branches.Branches, plan: Plan) -> None:
+    """Wrap the modules that have taken a branch's place since."""
+    for branch, paths in found.items():
+        if not (own := wrapped_of(branch)).is_branch:
+            recorded = not plan.recorded_branches.isdisjoint(paths)
+            vars(branch)[WRAPPED] = replace(own, is_branch=True, recorded=recorded)
+            _wrap_forward(branch)
+
+
+def _wrap_forward(module: nn.Module) -> None:
+    if modules.unwrap(module) is module and modules.has_forward(module):
+        wrap_method(module, "forward")
+
+
+def wrap_method(module: nn.Module, name: str) -> None:
+    from mhc_compile import entry  # the only import that runs upwards: a wrapper's call may attach, and so wrap, more
+
+    attributes, wrapped = vars(module), wrapped_of(module)
+    if name in wrapped.methods:
+        return
+    _add_handle(module)
+    inner = attributes.get(name) if name in attributes or not modules.is_scripted(module) else getattr(module, name)
+    wrapper: Any = functools.partial(entry.call, attributes[HANDLE], name, inner)
+    wrapper.__name__ = name
+    if not modules.is_scripted(module):  # transformers reads the signature; annotations might not pickle
+        parameters = inspect.signature(getattr(module, name)).parameters.values()
+        wrapper.__signature__ = inspect.Signature([item.replace(annotation=item.empty) for item in parameters])
+    attributes.update({name: wrapper, WRAPPED: replace(wrapped, methods=(*wrapped.methods, name))})
+
+
+def _add_handle(module: nn.Module) -> None:
+    if HANDLE not in vars(module):
+        handle = vars(module)[HANDLE] = Handle(module)
+        vars(module).update({protocol: getattr(handle, method) for protocol, method in _PROTOCOLS.items()})
+
+
+def rewrap(module: nn.Module, names: Iterable[str]) -> None:
+    """Wrap methods whose wrappers have been dropped."""
+    wrapped, names = wrapped_of(module), list(names)
+    vars(module)[WRAPPED] = replace(wrapped, methods=tuple(name for name in wrapped.methods if name not in names))
+    for name in names:
+        wrap_method(module, name)
+
+
+def unwrap(model: nn.Module) -> None:
+    """Remove the wrappers. One that something else has wrapped since stays, and passes calls through."""
+    for module in model.modules():
+        _unwrap_one(vars(module))
+
+
+def _unwrap_one(attributes: dict[str, Any]) -> None:
+    _take_off(attributes)
+    attributes.pop(WRAPPED, None)
+    attributes.pop(_TAKEN_OFF, None)
+
+
+def _take_off(attributes: dict[str, Any], *dead_reference: object) -> None:
+    if attributes.pop(HANDLE, None) is None:
+        return
+    names = [name for name in attributes.get(WRAPPED, UNWRAPPED).methods if is_wrapper(attributes.get(name))]
+    for name in names:
+        if (inner := attributes.pop(name).args[2]) is not None:
+            attributes[name] = inner
+    for protocol in _PROTOCOLS:
+        attributes.pop(protocol, None)
+    attributes[_TAKEN_OFF] = names
+
+
+def _put_back(module: nn.Module) -> None:
+    if (names := vars(module).pop(_TAKEN_OFF, None)) is not None:
+        _add_handle(module)
+        rewrap(module, names)
+
+
+@stable("module")
+def rebuild(build: Function, args: tuple[Any, ...], finish: Callable[[nn.Module], None] = _put_back) -> nn.Module:
+    """A new module that is given to ``finish`` once it has its state."""
+    module: nn.Module = build(*args)
+
+    def set_state(state: Any) -> None:
+        del vars(module)["__setstate__"]
+        module.__setstate__(state)
+        finish(module)
+
+    vars(module)["__setstate__"] = set_state
+    return module
+
+
+def _collect(module: nn.Module, below: dict[nn.Module, list[Plan]]) -> list[Plan]:
+    """For each module, the plans with adds in and below it."""
+    if module not in below:
+        plan = plan_of(module)
+        own = [plan] if plan is not None and plan.holds_adds else []
+        below[module] = [*own, *(item for child in module.children() for item in _collect(child, below))]
+    return below[module]
+
+
+def _chain_ends(model: nn.Module, below: dict[nn.Module, list[Plan]]) -> dict[nn.Module, tuple[tuple[int, int], ...]]:
+    """The modules of a whole model in which each of their chains ends, with the last position of each."""
+    ends = {}
+    for root in (item for item in model.modules() if (plan := plan_of(item)) is not None and plan.ends_chains):
+        last = _last_positions(plan for _, plan in scope.members(root))
+        for module in root.modules():
+            if (own := _last_positions(below[module])) and own.items() <= last.items():
+                ends[module] = tuple(own.items())
+    return ends
+
+
+def _last_positions(plans: Iterable[Plan]) -> dict[int, int]:
+    return dict(sorted((slot.chain, slot.position) for plan in plans for slot in plan.slots))
+
+
+def _needs_caller(child: nn.Module, below: dict[nn.Module, list[Plan]], ends: dict[nn.Module, Any]) -> bool:
+    """Whether a method that names this child is part of the forward pass. It is not if the child is a whole model."""
+    slots = [slot for plan in below[child] for slot in plan.slots]
+    opened = {slot.chain for slot in slots if not slot.position}
+    is_whole = child in ends and all(slot.chain in opened and not slot.turn for slot in slots)
+    holds_adds = (plan := plan_of(modules.unwrap(child))) is not None and plan.holds_adds
+    return bool(slots) and (not is_whole or holds_adds or isinstance(child, branches.CONTAINERS))

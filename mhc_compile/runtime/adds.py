@@ -1,0 +1,147 @@
+"""An add as one call runs it, and the slots whose branch its summands come from."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple, Protocol
+
+from torch import fx, nn
+
+from mhc_compile.compat import modules
+from mhc_compile.model import branches, scope
+from mhc_compile.model.branches import Branches
+from mhc_compile.model.plan import HANDLE, Plan
+from mhc_compile.options import Options
+from mhc_compile.passes.detect import Candidate
+from mhc_compile.passes.readings import OTHER, SKIP, SKIP_AT_ALL, UNKNOWN, Reading, Source
+from mhc_compile.runtime.calls import Call
+from mhc_compile.runtime.states import ChainPosition
+
+
+class History(Protocol):
+    """What the nodes before an add stand for in this call: those of a graph, or those of a slice of the tape."""
+
+    def call(self, node: fx.Node) -> Call: ...
+
+    def weights(self, layer: fx.Node) -> Iterable[int]:
+        """The ids of a layer's parameters and buffers."""
+
+    def sources(self, reading: Reading) -> Iterable[tuple["History", Source]]:
+        """The reading's, and then those before the graph."""
+
+    def has_unknown(self, reading: Reading) -> bool: ...
+
+    def arriving(self, reading: Reading) -> ChainPosition | None:
+        """The chain that reaches the skip."""
+
+    def lost(self) -> str | None:
+        """Why none does, if that is known."""
+
+    def candidate(self, add: fx.Node) -> Candidate | None:
+        """What the detector makes of the add."""
+
+    def is_candidate(self, reading: Reading) -> bool:
+        """Also where the detector sees too little to tell."""
+
+    def format1_waits(self, owner: nn.Module, number: int) -> int | None:
+        """A slot's ``waits``, which format 1 did not store. None where the detector sees the whole sum."""
+
+    @property
+    def spells_mhc(self) -> bool: ...
+
+
+class AddInCall(NamedTuple):
+    add: fx.Node
+    readings: list[Reading]
+    call: Call  # the innermost around the add
+    options: Options | None
+    history: History
+
+    def last_layer(self, reading: Reading) -> tuple[History, Source] | None:
+        """The newest layer between the skip and the other summands. With one, the add is a residual."""
+        sources = self.history.sources(reading)
+        return next((pair for pair in sources if pair[1].is_layer and pair[1].made_from & SKIP), None)
+
+    def calls_to_last_layer(self, reading: Reading) -> list[Call]:
+        layer = self.last_layer(reading)
+        return [] if layer is None else self.call.below(layer[0].call(layer[1].node))
+
+
+class Fit(NamedTuple):
+    """Slots that an add could be the site of."""
+
+    numbers: list[int]
+    called: list[Call]  # from the owner's child down to the source
+    certain: bool  # the branch is known to come from the skip, and no other layer follows it
+
+
+def fits(seen: AddInCall, reading: Reading, plan: Plan, known: Branches, ran: int) -> Iterator[Fit]:
+    """The best first. ``known`` are the owner's branches, and ``ran`` has a bit for each slot that has run."""
+    owner, newest = seen.call.module, True
+    assert owner is not None
+    for history, source in seen.history.sources(reading):
+        called, made_from = seen.call.below(history.call(source.node)), source.made_from
+        paths: list[str | None] = [path for call in called for path in known.get(call.module, ())]  # type: ignore[arg-type]
+        proven = made_from & (SKIP_AT_ALL if paths else SKIP)  # a branch's result depends on all that it was given
+        possible = made_from & UNKNOWN or (paths and not made_from & OTHER)
+        if not (paths or source.is_layer) or not (proven or (possible and not reading.skip_is_weight)):
+            continue
+        if not paths:
+            paths = _parts_of_branches(known, called, history, source)
+            if newest and (not called or scope.path(owner, called[0].module) is None):
+                paths.append("")
+        if reading.gathering and called:
+            paths += _other_experts(owner, plan, called[0].module)
+        if newest and None in plan.numbers and source.is_layer:
+            paths.append(None)
+        if numbers := _numbers(plan, paths):
+            yield Fit(numbers, called, bool(proven) and newest)
+        elif called and not scope.is_included(plan.architecture, _outermost(seen.call), (owner, called[0].module)):
+            return
+        newest = newest and not source.is_layer
+    if reading.is_blank and not reading.skip_is_weight:
+        yield Fit(
+            [number for number, slot in enumerate(plan.slots) if slot.routed and not ran >> number & 1], [], False
+        )
+    if not reading.skip_is_weight and seen.history.has_unknown(reading):
+        paths = [path for branch, named in known.items() if has_run(branch, seen.call) for path in named]
+        due = (path for path in paths if not any(ran >> number & 1 for number in plan.numbers[path]))
+        yield Fit(_numbers(plan, list(due)), [], False)
+
+
+def has_run(branch: nn.Module, call: Call) -> bool:
+    """Whether a branch has run during a call of its owner, in any thread."""
+    return branch in call.active or ((handle := vars(branch).get(HANDLE)) is not None and handle.ran_at > call.serial)
+
+
+def _numbers(plan: Plan, paths: list[str | None]) -> list[int]:
+    if len(paths) == 1:
+        return plan.numbers.get(paths[0], [])
+    return sorted({number for path in paths for number in plan.numbers.get(path, ())})
+
+
+def _parts_of_branches(known: Branches, called: list[Call], history: History, layer: Source) -> list[str | None]:
+    """The branches that hold a layer's module or weights, which any of their methods may run."""
+    if called:
+        inner = {call.module for call in called}
+        return [path for branch, paths in known.items() if not inner.isdisjoint(branch.modules()) for path in paths]
+    weights = set(history.weights(layer.node)) if known else set()
+    return [path for branch, paths in known.items() if weights & modules.plain_weights(branch) for path in paths]
+
+
+def _other_experts(owner: nn.Module, plan: Plan, expert: nn.Module | None) -> list[str | None]:
+    """Before format 3, a slot named the entry of a container that happened to run last."""
+    found: list[str | None] = []
+    for parent in {path.rpartition(".")[0] for path in plan.branches} - {""}:
+        container = modules.child(owner, parent)
+        named = [path for path in plan.branches if path.rpartition(".")[0] == parent]
+        if (
+            isinstance(container, branches.UNCALLED)
+            and len(named) < len(container)
+            and expert in modules.children(container)
+        ):
+            found += named
+    return found
+
+
+def _outermost(call: Call) -> nn.Module:
+    """The model that the include and exclude options speak of."""
+    return next((item.module for item in reversed(call.path) if scope.is_root(item.module)), call.module)  # type: ignore[return-value]
