@@ -67,6 +67,7 @@ def _summary(results: list[Result]) -> Table:
     table.add_section()
     row("all", results)
     row("with mixers", [result for result in results if result.mixers])
+    row("with a wider tolerance", [result for result in results if result.loosened])
     row("with layers that never ran", [result for result in results if result.built.get("idle")])
     table.add_section()
     for check in dict.fromkeys(check for result in results for check in [*result.errors, *result.left_out]):

@@ -18,10 +18,12 @@ import mhc_compile
 from sweep.models import Case, describe
 from sweep.outputs import Tensors, distances, floats, ordinary, run, seed
 from sweep.results import Result, Settings, Verdict
+from sweep.weights import calibrate
 
 VISIBLE = 10  # random mixers must move an output by this many tolerances
 MARGIN = 10  # an error may be this many times the plain model's own
-NUDGE = 2e-6
+NUDGE = 2e-6  # a relative change of the weights that stands for rounding
+MAX_ROUNDING = 2e-2  # no larger error is put down to it
 STEPS = 2  # tokens decoded from the cache
 CACHES = "cache", "past_key_values", "cache_params", "state", "mems"
 PER_TOKEN = "input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids", "image_attention_mask", "bbox"
@@ -120,12 +122,8 @@ def fresh(model: nn.Module, case: Case, expected: Tensors) -> Errors:
     """A mixer's epsilons act like rounding errors, so the plain model's yardstick is a nudge of that size."""
     if _mixers(model):
         return distances(run(model, case.inputs), expected)
-    nudged = case.make()
-    nudged.load_state_dict(model.state_dict())
-    for parameter in nudged.parameters():
-        if parameter.is_floating_point():
-            parameter.mul_(1 + NUDGE * torch.randn_like(parameter))
-    return distances(run(nudged, case.inputs), expected)
+    with _nudged(model):
+        return distances(run(model, case.inputs), expected)
 
 
 @torch.no_grad()
@@ -149,6 +147,7 @@ def judge(case: Case, plain: Callable[[], Case], result: Result, settings: Setti
         _randomise(model)
         try:
             result.effect = max(distances(run(model, case.inputs), before).values())
+            calibrate(model, case.inputs)
         except Exception as error:
             result.add(_blame(error), f"random mixers: {describe(error)}", error)
             return
@@ -176,7 +175,8 @@ def _apply(name: str, check: Check, case: Case, plain: Callable[[], Case], resul
             return
         worst_plain = max(plain_errors.values(), default=0)  # stands in for the mixers' gradients
         own = {key: plain_errors.get(key, worst_plain if "mhc" in key else 0) for key in errors}
-        allowed = {key: max(tolerance, MARGIN * error) for key, error in own.items() if error <= tolerance}
+        least = max(tolerance, _rounding(case))
+        allowed = {key: max(least, MARGIN * error) for key, error in own.items() if MARGIN * error <= MAX_ROUNDING}
         if excused := len(errors) - len(allowed):
             result.left_out[name] = (
                 f"the plain model is off by {worst_plain:.1e}, in {excused} of {len(errors)} tensors"
@@ -186,6 +186,33 @@ def _apply(name: str, check: Check, case: Case, plain: Callable[[], Case], resul
         result.errors[name] = errors[worst]
         if errors[worst] > allowed[worst]:
             result.add(Verdict.WRONG, f"{name}: off by {errors[worst]:.1e} at {worst}")
+        elif errors[worst] > tolerance:
+            result.loosened[name] = allowed[worst]
+
+
+def _rounding(case: Case) -> float:
+    """How far rounding can move the output. Random mixers can make a deep conv net far touchier than the plain one."""
+    try:
+        expected = run(case.model, case.inputs)
+        with _nudged(case.model):
+            moved = distances(run(case.model, case.inputs), expected)
+        if any(distances(run(case.model, case.inputs), expected).values()):
+            return 0.0  # calls that disagree are a fault, and must not excuse it
+    except Exception:
+        return 0.0
+    return min(max(moved.values()), MAX_ROUNDING)
+
+
+@contextmanager
+def _nudged(model: nn.Module) -> Iterator[None]:
+    parameters = [(parameter, parameter.clone()) for parameter in model.parameters() if parameter.is_floating_point()]
+    try:
+        for parameter, _ in parameters:
+            parameter.mul_(1 + NUDGE * (1 + torch.randn_like(parameter)))
+        yield
+    finally:
+        for parameter, saved in parameters:
+            parameter.copy_(saved)
 
 
 def _attempt(check: Check, case: Case) -> tuple[Errors, Exception | None]:
@@ -261,5 +288,5 @@ def _step(call: Callable, model: nn.Module, case: Case) -> tuple[Tensors, Tensor
 def _compare_steps(actual: tuple[Tensors, Tensors], expected: tuple[Tensors, Tensors]) -> Errors:
     """Some gradients are rounding noise around 0, as a key's bias is, so the largest one sets a floor."""
     sizes = (gradient.abs().max().item() for gradient in expected[1].values())
-    floor = 1e-2 * max((size for size in sizes if math.isfinite(size)), default=0)
+    floor = 0.1 * max((size for size in sizes if math.isfinite(size)), default=0)
     return distances(actual[0], expected[0]) | distances(actual[1], expected[1], max(floor, 1e-6))

@@ -39,6 +39,7 @@ class Result:
     findings: list[str] = field(default_factory=list)
     errors: dict[str, float] = field(default_factory=dict)  # the largest of each check that ran
     left_out: dict[str, str] = field(default_factory=dict)  # checks that the plain model fails, wholly or in part
+    loosened: dict[str, float] = field(default_factory=dict)  # checks that passed only by this wider yardstick
     effect: float | None = None  # how far random mixers move the output
     mixers: int = 0
     built: dict[str, object] = field(default_factory=dict)

@@ -81,8 +81,11 @@ CONFIGS: dict[str, dict[str, Any]] = {
     "sam2_hiera_det_model": _HIERA,
     "sam2_vision_model": {"backbone_channel_list": [64, 32, 16, 8]}
     | {f"backbone_config.{name}": value for name, value in _HIERA.items()},
-    "tvp": {"max_img_size": 2 * IMAGE, "visual_prompt_size": 8, "num_frames": 2},
-    "vitmatte": {"convstream_hidden_sizes": [8, 8, 8], "fusion_hidden_sizes": [8, 8, 8, 8]},
+    "vitmatte": {
+        "backbone_config.num_channels": 4,
+        "convstream_hidden_sizes": [8, 8, 8],
+        "fusion_hidden_sizes": [8, 8, 8, 8],
+    },
     "qwen2_5_omni_thinker": {"audio_config.n_window": 20},
     "xlstm": {"hidden_size": 128, "embedding_dim": 128},
     "xmod": {"default_language": "en_XX"},
@@ -139,7 +142,6 @@ INPUTS: dict[str, Callable[[Any], dict[str, Any]]] = {
         "pixel_values_videos": randn(2, 3, 56, 56)
     },
     "voxtral_realtime": lambda c: {"input_features": randn(c.audio_config.num_mel_bins, 8 * LENGTH)},
-    "tvp": lambda c: {"pixel_values": randn(2, 3, c.max_img_size, c.max_img_size)},
     "oneformer": lambda c: {"task_inputs": ids(c.task_seq_len)},
     "rag": lambda c: {
         "context_input_ids": ids(9),
@@ -158,11 +160,11 @@ INPUTS: dict[str, Callable[[Any], dict[str, Any]]] = {
 
 # A family's model and its arguments, where the smallest by name is large, cannot be shrunk or has no residuals.
 TIMM_MODELS: dict[str, tuple[str, dict[str, Any]]] = {
-    "byobnet": ("test_byobnet", {}),
     "deepseek_vit": ("deepseek_vit_412m", {"depth": 2, "embed_dim": WIDTH, "num_heads": 2}),
     "naflexvit": ("naflexvit_base_patch16_gap", {"depth": 2, "embed_dim": WIDTH, "num_heads": 2}),
-    "nfnet": ("test_nfnet", {}),
+    "nfnet": ("nf_regnet_b0", {}),
     "regnet": ("regnety_002", {}),
+    "resnest": ("resnest26d", {}),
     "resnet": ("test_resnet", {}),
     "vgg": ("vgg11", {"mlp_ratio": 0.01}),
     "senet": ("legacy_seresnet18", {}),

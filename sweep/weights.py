@@ -39,7 +39,9 @@ def calibrate(model: nn.Module, inputs: dict[str, Any]) -> None:
 
     norms = [module for module in model.modules() if getattr(module, "running_var", None) is not None]
     hooks = [norm.register_forward_pre_hook(measure) for norm in norms]
-    if hooks:
-        run(model, inputs)
-    for hook in hooks:
-        hook.remove()
+    try:
+        if hooks:
+            run(model, inputs)
+    finally:
+        for hook in hooks:
+            hook.remove()
