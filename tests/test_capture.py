@@ -332,18 +332,19 @@ class Towers(nn.Module):
 
 
 @pytest.mark.parametrize("checkpointed", [False, True])
-def test_one_block_in_two_chains(checkpointed):
+def test_one_block_that_opens_a_chain_twice_shares_its_mixers(checkpointed):
     model, (a, b) = Towers(Block(), checkpointed), torch.randn(2, 3, WIDTH).unbind()
     a, b, block = a.clone(), b.clone(), model.block
     randomise(mhc_compile.prepare(model, (a, b)))
     block.compile(backend="mhc")
 
-    def tower(x, opening, first):
-        chain = Chain(x, block, opening)
-        chain.site(block.attn(chain.hidden), block, f"mhc{first}")
-        return chain.site(block.mlp(chain.hidden), block, f"mhc{first + 1}")
+    def tower(x):
+        chain = Chain(x, block)
+        chain.site(block.attn(chain.hidden), block, "mhc0")
+        return chain.site(block.mlp(chain.hidden), block, "mhc1")
 
-    expected = outcome(model, lambda: tower(a, "mhc_open", 0) * tower(b, "mhc_open1", 2))
+    expected = outcome(model, lambda: tower(a) * tower(b))
+    assert chains(model) == (2,)
     assert_same(outcome(model, lambda: model(a, b)), expected)
 
 

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from mhc_compile import HyperConnection
 from mhc_compile.compat import checkpointing, dynamo, frames, inductor, modes, modules, tensors
+from mhc_compile.model import undo
 from mhc_compile.runtime import contexts
 from tests.models import Block
 
@@ -132,7 +133,7 @@ def test_transforms_are_noticed():
 
 def test_modules_and_their_wrappers():
     block = Block()
-    restore = modules.snapshot(block)
+    restore = undo.snapshot(block)
     assert modules.unwrap(torch.compile(block)) is block
     assert modules.child(nn.Sequential(torch.compile(block)), "0.mlp") is block.mlp
     assert modules.plain_path("_orig_mod.a._checkpoint_wrapped_module.b") == "a.b"

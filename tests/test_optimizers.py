@@ -14,7 +14,7 @@ from torch.optim import SGD, AdamW, Muon, Optimizer
 
 import mhc_compile
 from mhc_compile import MHCError, MHCWarning
-from mhc_compile.model import optimizers
+from mhc_compile.optim import optimizers
 from tests.by_hand import randomise
 from tests.models import Net, assert_by_hand, compiled, inputs
 

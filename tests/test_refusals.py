@@ -9,7 +9,7 @@ from torch import nn
 
 import mhc_compile
 from mhc_compile import MHCError, MHCWarning
-from mhc_compile.model import optimizers
+from mhc_compile.optim import optimizers
 from tests.by_hand import Chain, assert_same, chains
 from tests.models import WIDTH, Block, Net, assert_by_hand, break_graph, compiled, inputs, mixed, untouched
 

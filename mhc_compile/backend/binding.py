@@ -256,7 +256,7 @@ class Binding(GraphMatch):
         assert layout is not None
         self.match.commit()
         context.tape.sites += len(found)
-        if found or layout.spelled:
+        if found or layout.spelled or any(reason == matching.DISABLED for _, reason in self.match.declined):
             context.call.outside.found_sites = True
         extra = [
             tensor for mixer in ranks.whole_mixers(self.found.facts, found, self.mixers).values() for tensor in mixer

@@ -87,11 +87,9 @@ def trace_checkpoints_with_side_effects(backends: tuple[Backend, ...]) -> None:
 def share_graphs_across(function: Callable[..., Any]) -> None:
     """Let modules whose ``forward`` is a partial of ``function`` share a graph.
 
-    Older releases guard on the identity of that partial, and so compile once for each block. Tracing through it
-    already guards on what it holds.
+    Dynamo guards on the identity of that partial or its arguments, and so would compile once for each block. Tracing
+    through it already guards on what it holds.
     """
-    if hasattr(nn_module, "guard_to_detect_forward_partial_monkeypatching"):
-        return
     guard_on_forward = nn_module.guard_to_detect_forward_monkeypatching
 
     def guard_unless_ours(source: Any, module: nn.Module) -> None:

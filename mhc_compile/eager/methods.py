@@ -57,13 +57,19 @@ def require_owner(branch: Call) -> None:
             if code.co_name in ("forward", *plan.methods):
                 refuse_bypass(owner, code.co_name)
             if code is frames.MODULE_CALL and not is_wrapper(vars(owner).get("forward")):
-                refuse_bypass(owner, "forward")
+                _refuse_replacement(owner)
         frame = frame.f_back
 
 
 def refuse_bypass(module: nn.Module, name: str) -> NoReturn:
     raise MHCError(
-        f"{type(module).__name__}.{name} has mHC sites, but would run as plain residual code: it was called "
-        "through its class, was bound before the mixers were attached, or was replaced on the instance since. Call "
-        f"module.{name}(...) or module(...), and replace a method before the mixers are attached or on the class."
+        f"{type(module).__name__}.{name} has mHC sites, but was called through its class, or was bound before the "
+        f"mixers were attached, and so would run as plain residual code. Call module.{name}(...) or module(...)."
+    )
+
+
+def _refuse_replacement(module: nn.Module) -> NoReturn:
+    raise MHCError(
+        f"{type(module).__name__}.forward has mHC sites, but was replaced on the instance, and so would run as plain "
+        "residual code. Replace it before the mixers are attached, or on the class."
     )

@@ -264,9 +264,11 @@ class Tape:
 
     def replace(self, tensor: Tensor, call: Call) -> None:
         """After an assignment to its ``data``, a tensor has other values, and no streams."""
-        before = self.entry(tensor, call)
-        value = self._derive(UNSEEN, (), [before.value], tensor, call)
-        self._lose(tensor, states.REPLACED, value) if before.pending else self.bind(tensor, value)
+        if isinstance(tensor, nn.Parameter):
+            return
+        value = self.record_unseen(tensor, [(before := self.entry(tensor, call)).value], call)
+        if before.pending is not None:
+            self._lose(tensor, states.REPLACED, value)
 
 
 def leaf(tensor: Tensor) -> Value:
