@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import mhc_compile
-from tests.by_hand import Chain, assert_same, outcome, randomise
+from tests.oracles.by_hand import Chain, assert_same, outcome, randomise
 
 WIDTH = 16
 

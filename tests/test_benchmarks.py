@@ -13,8 +13,8 @@ from benchmarks.records import Figure
 from benchmarks.setting import Setting
 from mhc_compile import named_parameters, prepare
 from mhc_compile.tools.measure.copies import twin
-from tests.by_hand import assert_same, chains, randomise
-from tests.test_measure import measure_quickly
+from tests.oracles.by_hand import assert_same, chains, randomise
+from tests.tools.test_measure import measure_quickly
 
 CPU = torch.device("cpu")
 

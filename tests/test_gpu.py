@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from mhc_compile.backend import backend
-from tests.by_hand import assert_same, outcome, randomise
 from tests.models import Net, by_hand, inputs, mixed
+from tests.oracles.by_hand import assert_same, outcome, randomise
 
 pytestmark = [
     pytest.mark.gpu,

@@ -9,8 +9,8 @@ from torch.utils.checkpoint import checkpoint
 
 import mhc_compile
 from mhc_compile import HyperConnection, MHCError, kernels
-from tests.by_hand import Chain, assert_same, outcome, randomise
 from tests.models import WIDTH, Block, Branch
+from tests.oracles.by_hand import Chain, assert_same, outcome, randomise
 
 X = torch.randn(2, 7, WIDTH, generator=torch.Generator().manual_seed(3))
 

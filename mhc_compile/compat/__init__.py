@@ -1,1 +1,1 @@
-"""Every use of a private torch API, each behind one small function. ``tests/test_compat.py`` covers them."""
+"""Every use of a private torch API, each behind one small function. ``tests/compat`` covers them."""

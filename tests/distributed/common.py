@@ -10,8 +10,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
 from mhc_compile.compat.modules import plain_path
-from tests.by_hand import assert_same
 from tests.models import Net, by_hand, inputs, mixed
+from tests.oracles.by_hand import assert_same
 
 RATE = 0.5
 

@@ -17,9 +17,9 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 import mhc_compile
 from mhc_compile.model.plan import PLAN_KEY, plan_of
-from tests.by_hand import assert_same, stored_plan
 from tests.distributed.common import data_parallel, full_batch, prepared, shard
 from tests.models import by_hand, compiled
+from tests.oracles.by_hand import assert_same, stored_plan
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 

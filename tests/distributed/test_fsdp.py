@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from mhc_compile.distributed.initialization import initialize
 from torch import nn
 from torch.distributed._composable.replicate import replicate
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
@@ -11,8 +12,6 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import mhc_compile
 from mhc_compile import MHCError
-from mhc_compile.distributed.initialization import initialize
-from tests.by_hand import Chain, assert_same
 from tests.distributed.common import (
     assert_same_training,
     batch,
@@ -31,6 +30,7 @@ from tests.distributed.common import (
     whole,
 )
 from tests.models import WIDTH, Block, Net, compiled, mixed
+from tests.oracles.by_hand import Chain, assert_same
 
 
 def checkpoint_around(net):

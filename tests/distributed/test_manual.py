@@ -1,7 +1,6 @@
 """The example runs, and the manual's figures are the cost model's."""
 
 import math
-from pathlib import Path
 
 import pytest
 import torch
@@ -10,9 +9,10 @@ from examples import distributed as example
 from mhc_compile.definition import Rule
 from mhc_compile.model import mixers
 from mhc_compile.passes import cost
+from tests import ROOT
 from tests.distributed.old_torch import no_sends_to_self
 
-MANUAL = Path(__file__).parents[2] / "docs" / "distributed.md"
+MANUAL = ROOT / "docs" / "distributed.md"
 SITES, WIDTH, TOKENS, RULE = 60, 2560, 4096, Rule()
 
 

@@ -13,10 +13,10 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleDu
 import mhc_compile
 from mhc_compile import MHCError
 from mhc_compile.distributed.stages import Stage
-from tests.by_hand import assert_same, outcome, randomise
 from tests.distributed.common import assert_same_training, batch, compile_blocks, one_process, prepared, train
 from tests.distributed.old_torch import SUMS_OUTPUT_GRADIENTS, no_sends_to_self
 from tests.models import WIDTH, Block, Branch, by_hand, compiled, mixed
+from tests.oracles.by_hand import assert_same, outcome, randomise
 
 MICROBATCHES = 4
 

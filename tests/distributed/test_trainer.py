@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import mhc_compile
-from tests.by_hand import assert_same, randomise
 from tests.distributed.common import RATE, assert_same_training, batch, own_share, prepared, train, values
 from tests.models import by_hand
+from tests.oracles.by_hand import assert_same, randomise
 
 pytestmark = pytest.mark.skipif(
     not (find_spec("transformers") and find_spec("accelerate")), reason="needs both libraries"

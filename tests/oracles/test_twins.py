@@ -1,0 +1,41 @@
+"""A change that the plain model ignores leaves the mHC model as it is. Only an unusual one may be refused."""
+
+import pytest
+
+from tests.oracles import twins
+from tests.oracles.twin_changes import CHANGES
+
+NAMES = list(CHANGES)
+# Seeds that each caught a fault of commit e058c61. An edit to the draws gives them other, equally valid meanings.
+FAULTS = {
+    "step_method": 81,
+    "expert_without_tokens": 505,
+    "scripted_container": 611,
+    "scripted_branch": 1023,
+    "threaded_branch": 771,
+    "numpy_branch": 65,
+    "pointer_write": 243,
+    "shared_block_from_another_method": 9645,
+    "respelled_forward": 83,
+    "wrapped_after_a_call": 474,
+    "in_place_relu_called_twice": 1012,
+    "branch_switched_off_after_a_call": 338,
+    "bias_shaped_like_the_trunk": 971,
+    "break_inside_an_activation": 166,
+    "overlapping_disabled_blocks": 345,
+    "copy_while_disabled": 762,
+    "backward_after_disabled": 253,
+    "deleted_layer": 615,
+    "selective_checkpoint": 1073,
+    "parameter_as_input": 97,
+    "function_between_blocks": 85,
+    "jagged_batch": 329,
+}
+SEEDS = {f"{name}-{seed}": seed for seed, name in enumerate(NAMES)} | FAULTS
+
+
+@pytest.mark.parametrize("name", SEEDS)
+def test_twins(name):
+    result = twins.check(SEEDS[name])
+    if result.verdict in ("wrong", "crashed") or result.is_needless:
+        raise AssertionError(f"python -m tests.oracles.twins {SEEDS[name]} 1: {result}") from result.error

@@ -1,0 +1,54 @@
+"""Third-party models with dropout on: the right sites, the plain function at first, and mHC once trained."""
+
+import pytest
+import torch
+from torch import nn
+
+import mhc_compile
+from tests.models import compiled
+from tests.oracles.by_hand import assert_same, chains, outcome, randomise, stored_plan
+from tests.oracles.shadow import Shadow
+from tests.oracles.zoo import CASES
+
+pytestmark = pytest.mark.filterwarnings("ignore:Dynamo detected")
+
+PARALLEL = ("gptj", "falcon", "cohere")
+CHANNELS_FIRST = ("convnext", "resnet")
+
+
+def with_dropout(model):
+    for module in model.modules():
+        for name, value in vars(module).items():
+            if type(value) is float and ("dropout" in name or (name == "p" and isinstance(module, nn.Dropout))):
+                setattr(module, name, 0.1)
+    return model
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_model(name):
+    """In train mode through the bare call, eagerly, and in eval mode under autocast with dynamic shapes."""
+    case = CASES[name]
+    model, (args, kwargs) = with_dropout(case.build()), case.inputs()
+
+    def seeded(run):
+        torch.manual_seed(1)
+        return case.output(run(*args, **kwargs))
+
+    plain, run = seeded(model), compiled(model)
+    assert_same(seeded(run), plain)
+    assert chains(model) == case.chains
+
+    summands, axis = 2 + any(word in name for word in PARALLEL), 1 if any(w in name for w in CHANNELS_FIRST) else -1
+    shadow = Shadow(randomise(model), summands, axis)
+    expected = outcome(model, lambda: seeded(shadow))
+    assert all(expected[name].any() for name, _ in mhc_compile.named_parameters(model))
+    assert_same(outcome(model, lambda: seeded(run)), expected, 1e-3)
+    assert_same(outcome(model, lambda: seeded(model)), expected, 1e-3)
+    with torch.no_grad():  # the second call knows its branches
+        model.eval(), shadow.plain.eval()
+        assert_same(torch.stack([seeded(model), seeded(model)]), torch.stack([seeded(shadow)] * 2), 1e-3)
+
+    other = case.build().eval()
+    with torch.autocast("cpu"):
+        torch.compile(other, backend="mhc", dynamic=True)(*args, **kwargs)
+    assert stored_plan(other) == stored_plan(model) == stored_plan(mhc_compile.prepare(case.build(), args, kwargs))

@@ -1,0 +1,199 @@
+"""A model that spells out mHC keeps its function and its state dict, and runs on the fused kernels."""
+
+import pytest
+import torch
+
+import mhc_compile
+from mhc_compile import kernels
+from mhc_compile.definition import Rule
+from tests.models import Block, compiled, inputs, untouched
+from tests.oracles.by_hand import assert_same, outcome
+from tests.passes.spelled_models import MATRICES, READS, WRITES, ByHand, from_transformers, rounds
+
+TOKENS = torch.randint(3, 32, (2, 5), generator=torch.Generator().manual_seed(0))
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The rule of each forward kernel, and whether it wrote."""
+    made, cpp = [], kernels.load("cpp")
+    forward = cpp.forward
+    monkeypatch.setattr(cpp, "forward", lambda *args: made.append((args[6], args[1] is not None)) or forward(*args))
+    return made
+
+
+def assert_unchanged(model, run, call=None, tolerance=1e-4):
+    call = call or (lambda module: module(inputs()))
+    with untouched(model):
+        assert_same(outcome(model, lambda: call(run)), outcome(model, lambda: call(model)), tolerance)
+
+
+@pytest.mark.parametrize(
+    "choices",
+    [
+        *({"read": read} for read in READS),
+        *({"write": write} for write in WRITES if write != "matmul"),
+        *(
+            {"matrix": MATRICES[name], "write": write}
+            for name in ("exp", "columns_first")
+            for write in ("matmul", "einsum")
+        ),
+        *({"projection": projection} for projection in ("separate", "divided", "biased")),
+    ],
+)
+def test_spellings(choices, calls):
+    model = ByHand(**choices)
+    assert_unchanged(model, compiled(model))
+    assert [wrote for _, wrote in calls] == [False, True, True, True]
+    report = mhc_compile.explain(model, (inputs(),))
+    assert list(map(len, report.chains)) == [3] and not report.mixers
+    assert not {"sigmoid", "softmax", "exp", "rsqrt"} & {
+        str(node.name).split("_")[-1] for node in report.graphs[0].after.graph.nodes
+    }
+
+
+def test_the_models_own_constants_reach_the_kernels(calls):
+    compiled(ByHand(depth=1))(inputs())
+    assert calls[0][0] == Rule(3, "sinkhorn", 2, False, 0.2, 0.02, 1.5, 0, 0.04, 0.02, transposed=False)
+
+
+def edit(x):
+    x[:, 0] += 1
+    return x
+
+
+@pytest.mark.parametrize(
+    ("choices", "reason"),
+    [
+        ({"pre": torch.tanh}, "pre comes from tanh"),
+        ({"pre": torch.tanh, "write": "identity"}, "pre comes from tanh"),
+        ({"pre": lambda z: 2 * z.sigmoid()}, "multiple of a sigmoid"),
+        ({"pre": lambda z: z.sigmoid().flip(-1)}, "flip"),
+        ({"pre": lambda z: z.transpose(0, 1).reshape(z.shape).sigmoid()}, "is not scale"),
+        ({"post": lambda z: z.detach().sigmoid()}, "also feeds"),
+        ({"post": torch.nn.functional.softplus}, "also feeds softplus"),
+        ({"projection": "layer_norm"}, "is not scale"),
+        ({"matrix": lambda logits: MATRICES["exp"](logits.clamp(-1, 1))}, "clamp"),
+        ({"matrix": lambda logits: rounds(logits.exp(), [-1, -1, -1])}, "whole rounds"),
+        ({"matrix": lambda logits: rounds(logits.softmax(1), [-2])}, "softmax"),
+        ({"matrix": lambda logits: logits.softmax(-1)}, "also feeds softmax"),
+    ],
+)
+def test_a_near_miss_is_left_as_it_is(choices, reason, calls):
+    model = ByHand(**choices)
+    with pytest.warns(mhc_compile.MHCWarning, match="no residual add"):
+        assert_unchanged(model, compiled(model))
+    report = mhc_compile.explain(model, (inputs(),))
+    assert not calls and not report.sites
+    assert sum("stays unfused" in add.reason and reason in add.reason for add in report.skipped) == 3
+
+
+@pytest.mark.parametrize(
+    "choices",
+    [
+        {"breaks": True},
+        {"breaks": True, "write": "identity"},
+        {"between": lambda x: x * 0.9},
+        {"between": lambda x: x.transpose(0, 1)},
+        {"between": lambda x: edit(x.clone())},
+        {"matrix": lambda logits: rounds(logits.exp(), [-1, -2, -1])},
+        {"post": lambda z: z.sigmoid().flip(-1)},
+    ],
+)
+def test_what_surrounds_the_connections_still_runs(choices, calls):
+    model = ByHand(**choices)
+    assert_unchanged(model, compiled(model))
+    assert calls
+
+
+def test_explain_follows_a_chain_across_breaks():
+    report = mhc_compile.explain(ByHand(breaks=True), (inputs(),))
+    assert report.breaks and len(report.chains) <= 1 and not report.mixers
+    layers = ByHand().layers
+    assert len(mhc_compile.explain(layers[0], (torch.randn(2, 7, 3, 8),)).sites) == 1
+
+
+def test_streams_that_are_edited_in_place():
+    model = ByHand(between=edit)
+    assert_unchanged(model, compiled(model))
+
+
+def test_block_by_block(calls):
+    model = ByHand()
+    expected = outcome(model, lambda: model(inputs()))
+    for layer in model.layers:
+        layer.compile(backend="mhc")
+    assert_same(outcome(model, lambda: model(inputs())), expected)
+    assert len(calls) == 6
+
+
+@pytest.mark.inductor
+@pytest.mark.parametrize("checkpoints", [False, True])
+def test_dynamic_shapes_under_inductor(checkpoints, calls):
+    model = ByHand(depth=2, checkpoints=checkpoints)
+    run = torch.compile(model, backend="mhc", dynamic=True, fullgraph=True)
+    with torch._dynamo.config.patch(specialize_float=checkpoints):  # Dynamo loses a dynamic one that a checkpoint uses
+        for x in (inputs(2, 7), inputs(4, 6)):
+            assert_unchanged(model, run, lambda module: module(x))  # noqa: B023
+    assert calls
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (1, 3), (3, 1), (3, 3)])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_token_axes_that_could_be_taken_for_others(shape, dynamic, calls):
+    model = ByHand(depth=2)
+    assert_unchanged(model, torch.compile(model, backend="mhc", dynamic=dynamic), lambda module: module(inputs(*shape)))
+    assert len(calls) == 3
+
+
+def test_a_changed_constant_is_noticed():
+    model = ByHand(depth=1, pre=lambda z: z.sigmoid() + model.eps)
+    run = compiled(model)
+    for model.eps in (0.1, 0.2, 0.3):
+        assert_unchanged(model, run)
+
+
+def test_inference_mode(calls):
+    model = ByHand()
+    with torch.inference_mode():
+        assert_same(compiled(model)(inputs()), model(inputs()))
+    assert len(calls) == 4
+
+
+def test_another_librarys_op_is_not_taken_by_its_name(calls):
+    @torch.library.custom_op("lookalike::sigmoid", mutates_args=())
+    def sigmoid(x: torch.Tensor) -> torch.Tensor:
+        return x.tanh()
+
+    sigmoid.register_fake(torch.empty_like)
+    for function in (torch.ops.lookalike.sigmoid, torch.ops.lookalike.sigmoid.default):
+        model = ByHand(pre=function)
+        with torch.no_grad(), pytest.warns(mhc_compile.MHCWarning):
+            assert_same(compiled(model)(inputs()), model(inputs()))
+    assert not calls
+
+
+def test_plain_residuals_beside_it_get_no_mixers():
+    model = torch.nn.Sequential(ByHand(breaks=True), Block(8))
+    assert_unchanged(model, compiled(model))
+
+
+def test_recompute_saves_memory():
+    def saved(**options):
+        model, kept = ByHand(depth=8), {}
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.setdefault(x.data_ptr(), x), lambda x: x):
+            compiled(model, **options)(inputs())
+        return sum(x.nbytes for x in kept.values() if x.shape[-2:] == (3, 8))
+
+    assert saved(recompute=4) * 4 == saved(recompute=False)
+
+
+@pytest.mark.parametrize("name", ["deepseek_v4", "glm5_next", "hy_v4"])
+def test_transformers(name, calls):
+    model = from_transformers(name)
+    assert_unchanged(model, compiled(model), lambda module: module(TOKENS, use_cache=False).last_hidden_state)
+    assert [wrote for _, wrote in calls] == [False, True, True, True, True]
+    report = mhc_compile.explain(model, (TOKENS,), {"use_cache": False})
+    assert list(map(len, report.chains)) == [4] and report.sites[1].mixer == "layers.0.ffn_hc"
+    assert "spelled out by the model" in str(report) and "layers.0.ffn_hc" in report.to_html()
+    assert not list(mhc_compile.named_parameters(mhc_compile.prepare(model, (TOKENS,))))
