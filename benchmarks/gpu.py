@@ -18,7 +18,7 @@ import torch
 import typer
 
 ROOT = Path(__file__).resolve().parents[1]
-TESTS = ("-m", "gpu", "tests/test_gpu.py", "tests/kernels/test_triton.py")
+TESTS = ("-m", "gpu", "tests/gpu", "tests/kernels/test_triton.py")
 GPU_ROWS = ("gpu-connection", "gpu-llama-4096", "gpu-single-pass", "gpu-llama-7168")
 PASSED, FAILED, LATE = "passed", "failed", "ran out of time"
 

@@ -29,6 +29,11 @@ def choose(requested: str, device: torch.device, dtype: torch.dtype) -> str:
     return requested
 
 
+def describe(requested: str, device: torch.device, dtype: torch.dtype) -> str:
+    """The path for a report."""
+    return choose(requested, device, dtype)
+
+
 @functools.cache
 def _has_compiler() -> bool:
     try:
