@@ -8,11 +8,12 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from mhc_compile.adapters import switches
 from mhc_compile.compat import modes, modules
 from mhc_compile.compat.distributed import is_dtensor, is_fsdp_unit
 from mhc_compile.eager import discovery, following
 from mhc_compile.errors import MHCError
-from mhc_compile.model import attach, mixers, parking, preserving, scope, wrappers
+from mhc_compile.model import attach, mixers, preserving, scope, wrappers
 from mhc_compile.model.plan import PLAN_KEY, Plan, plan_of
 from mhc_compile.optim import optimizers
 from mhc_compile.options import Options, Tuning
@@ -62,10 +63,9 @@ def prepare(model: Model, args: Any = (), kwargs: Mapping[str, Any] | None = Non
 def remove(model: nn.Module) -> nn.Module:
     """Turn the model back into the plain residual model, in place. Its mixers leave any optimizer too."""
     _require_module("remove", model)
-    parked = [parameter for owner in parking.owners(model) for parameter in parking.discard(model, owner)]
-    optimizers.leave([*parked, *(parameter for _, parameter in mixers.named_parameters(model))], optimizers.live())
+    switches.remove(model)
+    optimizers.leave([parameter for _, parameter in mixers.named_parameters(model)], optimizers.live())
     for module in model.modules():
-        vars(module).pop(parking.OWNER, None)
         scope.searched.pop(module, None)
         attach.clear(module)
     wrappers.unwrap(model)

@@ -6,6 +6,7 @@ Each module is upgraded as soon as it has its state, so nothing else in the pack
 import functools
 import sys
 import types
+import weakref
 from collections.abc import Callable
 from dataclasses import fields
 from typing import Any
@@ -13,14 +14,16 @@ from typing import Any
 from torch import nn
 
 from mhc_compile import entry
+from mhc_compile.adapters import owners, switches
 from mhc_compile.compat import modules
 from mhc_compile.definition import Rule
 from mhc_compile.model import attach, encoding, wrappers
-from mhc_compile.model.plan import COVERED, FORMAT_KEY, HANDLE, PLAN_KEY, WRAPPED, Plan, Slot
+from mhc_compile.model.plan import COVERED, FORMAT_KEY, HANDLE, WRAPPED, Plan, Slot
 from mhc_compile.model.wrappers import Handle, Wrapped
 from mhc_compile.options import Architecture
 
 _INNER = "_mhc_inner"  # release 0.1.0: for each wrapped method, the instance attribute that it replaced
+_upgraded: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # their adapters may not have claimed their mixers yet
 
 
 class _Dropped:
@@ -63,35 +66,43 @@ def _upgrade(module: nn.Module) -> None:
     if is_branch:
         wrappers.wrap_method(module, "forward")
     for item in module.modules():
-        _upgrade_plan(item)
+        _upgrade_attributes(item)
     wrappers.wrap(module)
 
 
-def _upgrade_plan(module: nn.Module) -> None:
-    """Building the records anew drops what they had cached."""
+def _upgrade_attributes(module: nn.Module) -> None:
     attributes = vars(module)
     if COVERED in attributes:
         attributes[COVERED] = True
-    if (plan := attributes.get(PLAN_KEY)) is not None and attributes[FORMAT_KEY] != encoding.FORMAT:
-        architecture = Architecture(
-            **{item.name: getattr(plan.architecture, item.name) for item in fields(Architecture)}
-        )
-        upgraded = Plan(architecture, plan.slots, plan.methods, plan.root, plan.tuning, plan.sealed, plan.active)
-        attributes.update({PLAN_KEY: upgraded, FORMAT_KEY: encoding.FORMAT})
+    if attributes.get(FORMAT_KEY, encoding.FORMAT) != encoding.FORMAT:
+        attributes[FORMAT_KEY] = encoding.FORMAT
         modules.remove_hooks(module, _Dropped)
+        _upgraded.add(module)
+
+
+def _upgrade_plan(plan: Plan, state: dict[str, Any]) -> None:
+    """Only an old pickle sets a plan's state. Building the records anew drops what they had cached."""
+    architecture = Architecture(*(getattr(state["architecture"], item.name) for item in fields(Architecture)))
+    vars(plan).update(
+        {item.name: state.get(item.name, item.default) for item in fields(Plan)}, architecture=architecture
+    )
+    _upgrade_modules()
 
 
 @functools.cache
-def _upgrade_modules_of_0_1_0() -> None:
-    """Those pickles call nothing of ours once a module has its state. So from the first of them on, torch does."""
+def _upgrade_modules() -> None:
+    """A pickle may call nothing of ours once a module has its state. So from the first old one on, torch does."""
     set_state = nn.Module.__setstate__
 
     def set_and_upgrade(module: nn.Module, state: Any) -> None:
         set_state(module, state)
+        _upgrade_attributes(module)
         if _INNER in vars(module) and WRAPPED not in vars(module):
             _upgrade(module)
-        elif vars(module).get(FORMAT_KEY) == 1:
-            _upgrade_plan(module)
+        if switches.has_adapters(module) and owners.of(base := switches.base_of(module)):
+            switches.wrap(module)
+            if owners.OWNER not in vars(base) and not _upgraded.isdisjoint(base.modules()):
+                switches.claim(module)
 
     nn.Module.__setstate__ = set_and_upgrade  # type: ignore[assignment, method-assign]
     Rule.__setstate__ = lambda rule, state: None  # type: ignore[attr-defined]  # it was a dataclass, and only a cache
@@ -119,11 +130,12 @@ def _lookup(path: str, name: str) -> Any:
     if name not in _NAMES[path]:
         raise AttributeError(f"module 'mhc_compile.{path}' has no attribute {name!r}")
     if path in ("plan", "runtime.attach"):
-        _upgrade_modules_of_0_1_0()
+        _upgrade_modules()
     return _NAMES[path][name]
 
 
 def install() -> None:
+    Plan.__setstate__ = _upgrade_plan  # type: ignore[attr-defined]
     for path in _NAMES:
         name = f"mhc_compile.{path}"
         vars(sys.modules.setdefault(name, types.ModuleType(name)))["__getattr__"] = functools.partial(_lookup, path)

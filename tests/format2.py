@@ -7,6 +7,7 @@ The pickles name this module, so it keeps its name. It imports mhc_compile late,
 """
 
 import contextlib
+import io
 import tempfile
 import zipfile
 from pathlib import Path
@@ -415,6 +416,39 @@ def to_pickle(name, x):
     return model
 
 
+def store_adapters():
+    """Pickles of PEFT models: one that never switched, one whose mixers all wait, and one with two sets."""
+    import peft
+
+    def lora():
+        return peft.LoraConfig(r=2, target_modules=r".*a\.0", init_lora_weights=False)
+
+    torch.manual_seed(0)
+    x, models, outputs = torch.randn(TOKENS[0]), {}, {}
+    for name in ("unswitched", "parked", "two_sets"):
+        model = trained(peft.get_peft_model(Net(), lora()), (x,))
+        if name != "unswitched":
+            model.add_adapter("second", lora())
+            model.set_adapter("second")
+        if name == "two_sets":
+            trained(model, (x,), streams=3)
+        torch.save(model, file := io.BytesIO())
+        models[name], outputs[name] = file.getvalue(), switched(model, x)
+    torch.save({"peft": peft.__version__, "x": x, "models": models, "outputs": outputs}, FOLDER / "pickles/adapters.pt")
+
+
+@torch.no_grad()
+def switched(model, x):
+    """The outputs as it is, and with each adapter on and off."""
+    outputs = [model(x)]
+    for name in model.peft_config:
+        model.set_adapter(name)
+        with model.disable_adapter():
+            outputs.append(model(x))
+        outputs.append(model(x))
+    return torch.stack(outputs)
+
+
 def store(version):
     import mhc_compile
 
@@ -429,3 +463,4 @@ def store(version):
     safetensors.torch.save_file(results, folder / "results.safetensors")
     if version == 2:
         store_checkpoints()
+        store_adapters()

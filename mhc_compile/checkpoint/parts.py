@@ -54,16 +54,8 @@ def by_path(model: nn.Module) -> dict[str, nn.Module]:
     return {modules.plain_path(path): item for path, item in model.named_modules(remove_duplicate=False)}
 
 
-def plans(model: nn.Module) -> dict[nn.Module, Plan]:
-    return {module: plan for module in model.modules() if (plan := plan_of(module)) is not None}
-
-
 def planned(parts: Parts) -> dict[nn.Module, Plan]:
     return {module: part.plan for module, part in parts.items() if part.plan is not None}
-
-
-def has_mixers(model: nn.Module) -> bool:
-    return any(plan.slots for plan in plans(model).values())
 
 
 def some(keys: Iterable[str]) -> str:

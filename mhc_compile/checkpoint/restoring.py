@@ -8,18 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mhc_compile.adapters import switches
 from mhc_compile.checkpoint import parts
 from mhc_compile.checkpoint.parts import Parts
 from mhc_compile.compat.distributed import is_dtensor
 from mhc_compile.errors import MHCError
 from mhc_compile.model import attach, mixers, undo, wrappers
-from mhc_compile.model.plan import COVERED, Plan, plan_of
+from mhc_compile.model.plan import Plan, plan_of
 from mhc_compile.optim import optimizers
 
 
 def checked(model: nn.Module, state: Mapping[str, Any]) -> Parts:
     """The entries of a whole checkpoint, once it is certain that ``restore`` can take them."""
-    found, existing = parts.gather(model, state), parts.plans(model)
+    found, existing = parts.gather(model, state), mixers.plans(model)
     if found and not parts.planned(found):  # the mixers of a model with the same plan
         for module, own in parts.attached(model).items():
             found.setdefault(module, parts.Part(own.path)).plan = own.plan
@@ -42,7 +43,7 @@ def check(model: nn.Module, found: Parts, replaced: Mapping[nn.Module, Plan]) ->
 def restore(model: nn.Module, found: Parts, load_weights: Callable[[], object] = lambda: None) -> None:
     """Take a whole checkpoint's parts. A plain checkpoint has none, and fresh mixers give its function."""
     if any(plan.slots for plan in parts.planned(found).values()):
-        with installing(model, found, parts.plans(model)):
+        with installing(model, found, mixers.plans(model)):
             load_weights()
     else:
         load_weights()
@@ -50,7 +51,7 @@ def restore(model: nn.Module, found: Parts, load_weights: Callable[[], object] =
 
 
 def reset(model: nn.Module) -> None:
-    for module in parts.plans(model):
+    for module in mixers.plans(model):
         for name, value in mixers.fresh_state(module, "cpu").items():
             _fill(module, name, value, _like(module, model))
 
@@ -61,7 +62,7 @@ def installing(model: nn.Module, found: Parts, replaced: Collection[nn.Module]) 
 
     A module of ``replaced`` that has no part loses its plan.
     """
-    old, before = parts.plans(model), _parameters(model)
+    old, before = mixers.plans(model), _parameters(model)
     with undo.on_failure(model):
         _set_plans(model, found, replaced)
         after = _parameters(model)
@@ -78,14 +79,15 @@ def installing(model: nn.Module, found: Parts, replaced: Collection[nn.Module]) 
     for module, part in found.items():
         for name, value in part.values.items():
             _fill(module, name, value, _like(module, model))
-    if parts.plans(model) != old:
+    if mixers.plans(model) != old:
         wrappers.wrap(model)
         for top in [module for module, plan in parts.planned(found).items() if plan.root] or [model]:
-            cover(top)
+            attach.cover(top)
+        switches.adopt(model, added)
 
 
 def _set_plans(model: nn.Module, found: Parts, replaced: Collection[nn.Module]) -> None:
-    old, before, stored = parts.plans(model), _parameters(model), parts.planned(found)
+    old, before, stored = mixers.plans(model), _parameters(model), parts.planned(found)
     rooted = any(plan.root for plan in stored.values())
     active = all(plan.active for plan in old.values())
     for module in replaced:
@@ -103,28 +105,7 @@ def _set_plans(model: nn.Module, found: Parts, replaced: Collection[nn.Module]) 
             if parameter not in before and value.dtype == like.dtype:  # mixers that were cast with their model
                 parameter.data = parameter.data.to(like.dtype)
     if not old and not rooted and any(plan.holds_adds for plan in stored.values()):
-        make_root(model)
-
-
-def make_root(model: nn.Module) -> None:
-    plan = plan_of(model) or Plan(next(iter(parts.plans(model).values())).architecture)
-    if not plan.root:
-        attach.set_plan(model, replace(plan, root=True), "cpu")
-
-
-def cover(model: nn.Module) -> None:
-    """A loaded plan is final, whatever this release's detector finds. Only a block like the planned ones that has
-    no plan itself can never have run, as under LayerDrop, and may still get one."""
-    blocks = {type(module) for module, plan in parts.plans(model).items() if plan.holds_adds}
-    unseen = {
-        item
-        for module in model.modules()
-        if type(module) in blocks and not plan_of(module)
-        for item in module.modules()
-    }
-    for module in model.modules():
-        if module not in unseen or plan_of(module):
-            vars(module)[COVERED] = True
+        attach.make_root(model)
 
 
 def _parameters(model: nn.Module) -> dict[nn.Parameter, nn.Module]:
@@ -157,17 +138,20 @@ def _set_plan(module: nn.Module, plan: Plan, device: torch.device | str) -> None
             module.register_parameter(name, kept[name])
 
 
-@torch.no_grad()
 def _fill(module: nn.Module, name: str, value: Any, like: Tensor) -> None:
-    parameter = getattr(module, name)
+    if (parameter := getattr(module, name)).is_meta:
+        parameter = nn.Parameter(torch.empty_like(parameter, device=like.device), parameter.requires_grad)
+        module.register_parameter(name, parameter)
+    assign(parameter, value)
+
+
+@torch.no_grad()
+def assign(parameter: Any, value: Any) -> None:
+    """Copy a value into a parameter, where either may be sharded."""
     if is_dtensor(parameter) and not is_dtensor(value):
         from torch.distributed.tensor import distribute_tensor
 
         value = distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None)
     elif is_dtensor(value) and not is_dtensor(parameter):
         value = value.full_tensor()
-    if parameter.is_meta:
-        value = value.to(like.device, parameter.dtype, copy=True)
-        module.register_parameter(name, nn.Parameter(value, parameter.requires_grad))
-    else:
-        parameter.copy_(value)
+    parameter.copy_(value)

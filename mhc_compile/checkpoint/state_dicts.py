@@ -8,12 +8,13 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from mhc_compile.adapters import parking
 from mhc_compile.checkpoint import parts, restoring, saving
 from mhc_compile.checkpoint.parts import Parts
 from mhc_compile.compat import modules
 from mhc_compile.compat.distributed import is_dtensor
 from mhc_compile.errors import MHCError
-from mhc_compile.model import encoding, mixers, parking, undo
+from mhc_compile.model import encoding, mixers, undo
 from mhc_compile.model.plan import FORMAT_KEY, PLAN_KEY, Plan, plan_of
 
 
@@ -53,7 +54,7 @@ def load(model: nn.Module, state: Mapping[str, Any], strict: bool, copy_in: Call
         with restoring.installing(inner, found, replaced):
             return copy_but(keys, found)
 
-    roots = (module for module, plan in parts.plans(inner).items() if plan.root)
+    roots = (module for module, plan in mixers.plans(inner).items() if plan.root)
     reset = [root for root in roots if is_given(root) and found.keys().isdisjoint(root.modules())]  # plain weights
     result = copy_but(set(filter(parts.is_plan_entry, keys)), {item for root in reset for item in root.modules()})
     for root in reset:
@@ -78,7 +79,7 @@ def _paired(entries: Mapping[str, Any]) -> dict[str, Any]:
 
 def _replaced(model: nn.Module, found: Parts, is_given: Callable[[nn.Module], bool]) -> dict[nn.Module, Plan] | None:
     """The plans that give way to the checkpoint's, or None if it only has values for the mixers that are there."""
-    existing, stored = parts.plans(model), parts.planned(found)
+    existing, stored = mixers.plans(model), parts.planned(found)
     lost = [module for module, plan in existing.items() if plan.slots and module not in found and is_given(module)]
     differs = any(plan != plan_of(module) for module, plan in stored.items())
     unknown = any(part.values.keys() - set(mixers.own_names(module)) for module, part in found.items())

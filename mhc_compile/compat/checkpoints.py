@@ -2,8 +2,9 @@
 
 import torch
 
-LOAD = "_load_state_dict"  # in state_dict_loader: beneath load, once each Stateful has given its state dict
-SET_MODEL = "_load_model_state_dict"  # in state_dict: beneath set_model_state_dict and set_state_dict
+# Beneath load, once each Stateful has given its state dict; and beneath set_model_state_dict and set_state_dict.
+LOAD = "torch.distributed.checkpoint.state_dict_loader:_load_state_dict"
+SET_MODEL = "torch.distributed.checkpoint.state_dict:_load_model_state_dict"
 
 _IN_METADATA = {
     "torch.distributed.checkpoint.metadata": (

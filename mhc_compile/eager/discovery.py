@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from mhc_compile.adapters import switches
 from mhc_compile.compat import modules
 from mhc_compile.eager import dry_run, following, methods
 from mhc_compile.eager.dry_run import RecordedMatch, Recording
@@ -69,6 +70,7 @@ class Change:
         try:
             for root, added in self.added.items() if kind is None else ():
                 optimizers.join(root, added, live)
+                switches.adopt(root, {item for _, item in added})
             done = kind is None
         finally:
             if not done:

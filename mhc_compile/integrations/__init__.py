@@ -1,20 +1,74 @@
-"""One file for each library whose saving and loading would lose mixers. docs/integrations.md lists every patch."""
+"""One file for each library whose saving and loading would lose mixers, and the table of what we patch in them."""
 
+from mhc_compile.compat import checkpoints
 from mhc_compile.integrations import accelerate, diffusers, patching, peft, torch, transformers
+from mhc_compile.integrations.patching import Library
+
+LIBRARIES = [
+    Library("torch", "2.11", "3", {"torch.nn.modules.module:Module.load_state_dict": torch.load_state_dict}),
+    Library(
+        "torch.distributed.checkpoint",
+        "2.11",
+        "3",
+        {checkpoints.LOAD: torch.load_in_place, checkpoints.SET_MODEL: torch.set_model_state},
+    ),
+    Library(
+        "transformers",
+        "5.6",
+        "6",
+        {
+            "transformers.modeling_utils:PreTrainedModel.save_pretrained": transformers.save_pretrained,
+            "transformers.modeling_utils:PreTrainedModel.from_pretrained": transformers.from_pretrained,
+            "transformers.modeling_utils:PreTrainedModel._load_pretrained_model": transformers.load_weights,
+            "transformers.integrations.peft:PeftAdapterMixin.load_adapter": transformers.load_adapter,
+            "transformers.trainer_utils:load_sharded_checkpoint": transformers.load_shards,
+        },
+        {"transformers.fusion_mapping": transformers.accept_mark},
+    ),
+    Library(
+        "peft",
+        "0.18",
+        "1",
+        {
+            "peft.utils.save_and_load:get_peft_model_state_dict": peft.get_state,
+            "peft.utils.save_and_load:set_peft_model_state_dict": peft.set_state,
+            "peft.utils.save_and_load:load_peft_weights": peft.load_weights,
+            "peft.utils.hotswap:hotswap_adapter_from_state_dict": peft.hotswap,
+            "peft.config:PeftConfigMixin.from_json_file": peft.read_config,
+            "peft.peft_model:PeftModel.save_pretrained": peft.save_pretrained,
+            "peft.peft_model:PeftModel.from_pretrained": peft.from_pretrained,
+            "peft.peft_model:PeftModel.load_adapter": peft.load_adapter,
+            "peft.tuners.tuners_utils:BaseTuner.inject_adapter": peft.inject_adapter,
+        },
+    ),
+    Library(
+        "diffusers",
+        "0.35",
+        "1",
+        {
+            "diffusers.configuration_utils:ConfigMixin.to_json_string": diffusers.write_config,
+            "diffusers.configuration_utils:ConfigMixin._dict_from_json_file": diffusers.read_config,
+            "diffusers.models.modeling_utils:ModelMixin._load_pretrained_model": diffusers.load_weights,
+            "diffusers.training_utils:EMAModel.save_pretrained": diffusers.save_average,
+        },
+    ),
+    Library(
+        "accelerate",
+        "1.0",
+        "2",
+        {
+            "accelerate.utils.modeling:load_checkpoint_in_model": accelerate.load_checkpoint,
+            "accelerate.utils.modeling:load_state_dict": accelerate.read_shard,
+            "accelerate.utils.modeling:check_device_map": accelerate.check_device_map,
+            "accelerate.utils.modeling:named_module_tensors": accelerate.offloaded_tensors,
+            "accelerate.hooks:AlignDevicesHook.init_hook": accelerate.init_hook,
+            "accelerate.hooks:add_hook_to_module": accelerate.change_hook,
+            "accelerate.hooks:remove_hook_from_module": accelerate.change_hook,
+            "accelerate.utils.other:extract_model_from_parallel": accelerate.unwrap_model,
+        },
+    ),
+]
 
 
 def install() -> None:
-    patching.after_import(
-        {
-            "torch.nn": torch.adapt_modules,
-            "torch.distributed.checkpoint": torch.adapt_checkpoints,
-            "torch.distributed.checkpoint.state_dict": torch.adapt_state_dicts,
-            "transformers.modeling_utils": transformers.adapt_models,
-            "transformers.trainer_utils": transformers.adapt_trainer,
-            "peft": peft.adapt,
-            "accelerate": accelerate.adapt,
-            "diffusers.models.modeling_utils": diffusers.adapt_models,
-            "diffusers.training_utils": diffusers.adapt_averages,
-            "diffusers.loaders.peft": diffusers.adapt_adapters,
-        }
-    )
+    patching.install(LIBRARIES)

@@ -1,55 +1,127 @@
-"""Wrapping another library's functions, once that library is imported. We never import one ourselves."""
+"""Wrapping another library's functions, once that library is imported. We never import one ourselves.
+
+A wrapper names the arguments that it needs, as the library does. ``call`` goes on with all, and may change some:
+
+    def _load_state_dict(call, self, state_dict):
+        return call(state_dict=without_entries(state_dict))
+
+If the release is out of range, or lacks one target or argument, none of the library's wrappers runs. Its functions then
+refuse whatever has mixers, and pass everything else on.
+"""
 
 import functools
 import importlib.abc
 import importlib.util
 import inspect
+import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-Original = Callable[..., Any]
+from torch import nn
+
+from mhc_compile.checkpoint import parts
+from mhc_compile.checkpoint.files import MARK
+from mhc_compile.errors import MHCError
+from mhc_compile.model import mixers
+
+Call = Callable[..., Any]
 
 
-def patch(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """Make a class's method or a module's function call ``wrapper(original, ...)``, if this release has it."""
-    if (found := vars(owner).get(name)) is None:
-        return
-    original = found.__func__ if isinstance(found, staticmethod | classmethod) else found
+@dataclass
+class Library:
+    name: str  # of its package
+    oldest: str
+    below: str
+    patches: Mapping[str, Call]  # by "module:function" or "module:Class.method"
+    setups: Mapping[str, Callable[[Any], None]] = field(default_factory=dict)  # by module: entries in its registries
+    fault: str | None = None
 
-    @functools.wraps(original)
-    def patched(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, *args, **kwargs)
+    @property
+    def modules(self) -> set[str]:
+        return {target.partition(":")[0] for target in (*self.patches, *self.setups)}
 
-    setattr(owner, name, patched if original is found else type(found)(patched))
+    def adapt(self, module: ModuleType) -> None:
+        self.fault = self.fault or self._check_release()
+        for target in (*self.patches, *self.setups):
+            if target.partition(":")[0] == module.__name__:
+                try:
+                    self._patch(module, target) if target in self.patches else self.setups[target](module)
+                except (AttributeError, KeyError):
+                    self.fault = self.fault or f"lacks {target.replace(':', '.')} as it is in the tested releases"
+
+    def _check_release(self) -> str | None:
+        package = sys.modules[self.name.partition(".")[0]]
+        if not _release(self.oldest) <= _release(getattr(package, "__version__", "0")) < _release(self.below):
+            return f"is release {getattr(package, '__version__', '0')}"
+        for name in self.modules - sys.modules.keys():
+            path = Path(package.__path__[0], *name.split(".")[1:])
+            if not path.is_dir() and not any(path.parent.glob(f"{path.name}.py*")):
+                return f"lacks {name}"
+        return None
+
+    def _patch(self, module: ModuleType, target: str) -> None:
+        *path, name = target.partition(":")[2].split(".")
+        owner, wrapper = functools.reduce(getattr, path, module), self.patches[target]
+        found = inspect.getattr_static(owner, name)
+        original = found.__func__ if isinstance(found, staticmethod | classmethod) else found
+        theirs, wanted = inspect.signature(original).parameters, list(inspect.signature(wrapper).parameters)[1:]
+        positional = [key for key, item in theirs.items() if item.kind <= item.POSITIONAL_OR_KEYWORD]
+        rest = next((key for key, item in theirs.items() if item.kind is item.VAR_KEYWORD), "")
+        defaults = {key: item.default for key, item in theirs.items() if item.default is not item.empty}
+
+        @functools.wraps(original)
+        def patched(*args: Any, **kwargs: Any) -> Any:
+            def call(**changes: Any) -> Any:
+                first = [changes.pop(key, value) for key, value in zip(positional, args, strict=False)]
+                return original(*first, *args[len(first) :], **kwargs | changes)
+
+            given = {**defaults, **dict(zip(positional, args, strict=False)), **kwargs, rest: kwargs}
+            if self.fault is None and all(key in given for key in wanted):
+                return wrapper(call, *(given[key] for key in wanted))
+            self._refuse_mixers([args, kwargs])
+            return self._refuse_mixers(call())
+
+        setattr(owner, name, patched if original is found else type(found)(patched))
+        for other in list(sys.modules.values()) if owner is module else ():  # those that have imported it by its name
+            # A lazy module would load itself at an ordinary attribute access.
+            if issubclass(type(other), ModuleType) and object.__getattribute__(other, "__dict__").get(name) is original:
+                setattr(other, name, patched)
+        if absent := set(wanted) - theirs.keys():
+            raise KeyError(absent)
+
+    def _refuse_mixers(self, value: Any) -> Any:
+        if self.fault is not None and _has_mixers(value):
+            raise MHCError(
+                f"The installed {self.name} {self.fault}, so it would lose the mHC mixers. Install "
+                f"{self.name.partition('.')[0]}>={self.oldest},<{self.below}, or use mhc_compile.save and load."
+            )
+        return value
 
 
-def patch_everywhere(module: ModuleType, name: str, wrapper: Callable[..., Any]) -> None:
-    """Also in the modules that have imported the function by its name, such as the user's script."""
-    if (original := vars(module).get(name)) is None:
-        return
-    patch(module, name, wrapper)
-    for other in list(sys.modules.values()):
-        # A lazy module would load itself at an ordinary attribute access.
-        if issubclass(type(other), ModuleType) and object.__getattribute__(other, "__dict__").get(name) is original:
-            setattr(other, name, vars(module)[name])
+def _release(version: str) -> list[int]:
+    return [int(part) for part in re.findall(r"\d+", version)[:3]]
 
 
-def bind(original: Original, *args: Any, **kwargs: Any) -> inspect.BoundArguments:
-    """A call's arguments by name, with the defaults."""
-    bound = inspect.signature(original).bind(*args, **kwargs)
-    bound.apply_defaults()
-    return bound
+def _has_mixers(value: Any) -> bool:
+    """Whether a model, a state dict, a config or a list of keys or files has mixers, or the mark of them."""
+    if isinstance(value, nn.Module):
+        return mixers.has_mixers(value) or _has_mixers(getattr(getattr(value, "config", None), "__dict__", None))
+    if isinstance(value, Mapping | list | tuple):
+        return any(map(_has_mixers, value.items() if isinstance(value, Mapping) else value))
+    return isinstance(value, str) and (MARK in value or parts.is_entry(value))
 
 
 class _AfterImport(importlib.abc.MetaPathFinder):
-    def __init__(self, adapters: dict[str, Callable[[Any], None]]) -> None:
-        self._adapters, self._finding = adapters, set[str]()
+    def __init__(self, libraries: dict[str, Library]) -> None:
+        self._libraries, self._finding = libraries, set[str]()
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name not in self._adapters or name in self._finding:
+        if name not in self._libraries or name in self._finding:
             return None
         self._finding.add(name)
         try:
@@ -61,14 +133,15 @@ class _AfterImport(importlib.abc.MetaPathFinder):
 
             def exec_module(module: ModuleType) -> None:
                 execute(module)
-                self._adapters[name](module)
+                self._libraries[name].adapt(module)
 
             spec.loader.exec_module = exec_module  # type: ignore[method-assign]
         return spec
 
 
-def after_import(adapters: dict[str, Callable[[Any], None]]) -> None:
-    """Call each function with its module, now or when that is imported."""
-    sys.meta_path.insert(0, _AfterImport({name: adapt for name, adapt in adapters.items() if name not in sys.modules}))
-    for name in [name for name in adapters if sys.modules.get(name) is not None]:
-        adapters[name](sys.modules[name])
+def install(libraries: Sequence[Library]) -> None:
+    """Patch each module now, or when it is imported."""
+    by_module = {name: library for library in libraries for name in library.modules}
+    sys.meta_path.insert(0, _AfterImport({name: item for name, item in by_module.items() if name not in sys.modules}))
+    for name in [name for name in by_module if sys.modules.get(name) is not None]:
+        by_module[name].adapt(sys.modules[name])

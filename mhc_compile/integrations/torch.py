@@ -8,45 +8,41 @@ import torch
 from torch import Tensor, nn
 
 from mhc_compile.checkpoint import parts, restoring, state_dicts
-from mhc_compile.compat import checkpoints, modules
+from mhc_compile.compat import modules
 from mhc_compile.errors import MHCError
-from mhc_compile.integrations.patching import Original, bind, patch
+from mhc_compile.integrations.patching import Call
 from mhc_compile.model import encoding, mixers
 from mhc_compile.model.plan import FORMAT_KEY, PLAN_KEY, plan_of
 
 _FIX = "Call mhc_compile.load(model, folder) first, before you shard or wrap the model."
 
 
-def adapt_modules(module: Any) -> None:
-    patch(module.Module, "load_state_dict", _load_state_dict)
+def load_state_dict(call: Call, self: nn.Module, state_dict: Any, strict: bool) -> Any:
+    if not isinstance(state_dict, Mapping) or not (any(map(parts.is_entry, state_dict)) or mixers.has_mixers(self)):
+        return call()
+    return state_dicts.load(self, state_dict, strict, lambda state: call(state_dict=state))
 
 
-def adapt_checkpoints(package: Any) -> None:
-    patch(package.DefaultLoadPlanner, "create_local_plan", _create_local_plan)
-    patch(package.state_dict_loader, checkpoints.LOAD, _load_in_place)
+@contextlib.contextmanager
+def _checking(planner: Any) -> Iterator[Any]:
+    """A planner reads only the keys that it is asked for, into tensors of the size that they have."""
 
+    def create_local_plan() -> Any:
+        stored, wanted = planner.metadata.state_dict_metadata, planner.state_dict
+        for key in parts.entries(stored):
+            if parts.is_plan_entry(key):
+                if key in wanted and wanted[key].shape != stored[key].size:
+                    wanted[key].resize_(stored[key].size)
+            elif key not in wanted and _has_weights(wanted, key.rpartition("mhc")[0]):
+                raise MHCError(f"The checkpoint has mHC mixers that the model lacks, such as {key}. {_FIX}")
+        return type(planner).create_local_plan(planner)
 
-def adapt_state_dicts(module: Any) -> None:
-    patch(module, checkpoints.SET_MODEL, _set_model_state)
-
-
-def _load_state_dict(original: Original, model: nn.Module, /, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
-    if not isinstance(state_dict, Mapping) or not (any(map(parts.is_entry, state_dict)) or parts.has_mixers(model)):
-        return original(model, state_dict, *args, **kwargs)
-    strict = bind(original, model, state_dict, *args, **kwargs).arguments["strict"]
-    return state_dicts.load(model, state_dict, strict, lambda state: original(model, state, *args, **kwargs))
-
-
-def _create_local_plan(original: Original, planner: Any) -> Any:
-    """The planner reads only the keys that it is asked for, into tensors of the size that they have."""
-    stored, wanted = planner.metadata.state_dict_metadata, planner.state_dict
-    for key in parts.entries(stored):
-        if parts.is_plan_entry(key):
-            if key in wanted and wanted[key].shape != stored[key].size:
-                wanted[key].resize_(stored[key].size)
-        elif key not in wanted and _has_weights(wanted, key.rpartition("mhc")[0]):
-            raise MHCError(f"The checkpoint has mHC mixers that the model lacks, such as {key}. {_FIX}")
-    return original(planner)
+    if isinstance(planner, torch.distributed.checkpoint.DefaultLoadPlanner):
+        vars(planner)["create_local_plan"] = create_local_plan
+    try:
+        yield planner
+    finally:
+        vars(planner).pop("create_local_plan", None)
 
 
 def _has_weights(wanted: Mapping[str, Any], prefix: str) -> bool:
@@ -61,7 +57,7 @@ def _flatten(state: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield f"{prefix}{key}", value
 
 
-def _load_in_place(original: Original, state_dict: Any, storage_reader: Any, *args: Any, **kwargs: Any) -> Any:
+def load_in_place(call: Call, state_dict: Any, planner: Any) -> Any:
     """The weights arrive in the model's own tensors, with or without a ``load_state_dict`` after. So must the plans."""
     owners = {
         key.removesuffix(PLAN_KEY): encoding.sources[value]()
@@ -70,8 +66,8 @@ def _load_in_place(original: Original, state_dict: Any, storage_reader: Any, *ar
     }
     entries = {prefix + name: torch.empty(0, device="cpu") for prefix in owners for name in (PLAN_KEY, FORMAT_KEY)}
     if entries:
-        planner = torch.distributed.checkpoint.DefaultLoadPlanner(allow_partial_load=True)
-        original(entries, storage_reader, no_dist=True, planner=planner)
+        with _checking(torch.distributed.checkpoint.DefaultLoadPlanner(allow_partial_load=True)) as partial:
+            call(state_dict=entries, no_dist=True, planner=partial)
     changes: parts.Parts = {}
     for prefix, module in owners.items():
         if module is not None and (own := plan_of(module)) is not None and entries[prefix + PLAN_KEY].numel():
@@ -86,18 +82,17 @@ def _load_in_place(original: Original, state_dict: Any, storage_reader: Any, *ar
         for top in changes.keys() - inner:
             below = {item: changes[item] for item in top.modules() if item in changes}
             stack.enter_context(restoring.installing(top, below, ()))
-        return original(state_dict, storage_reader, *args, **kwargs)
+        planner = planner or torch.distributed.checkpoint.DefaultLoadPlanner()
+        return call(planner=stack.enter_context(_checking(planner)))
 
 
-def _set_model_state(
-    original: Original, model: nn.Module, state_dict: Any, info: Any, *args: Any, **kwargs: Any
-) -> Any:
+def set_model_state(call: Call, model: nn.Module, state_dict: Any, info: Any) -> Any:
     """Rank 0 broadcasts only what the model has as parameters, which leaves out plans and new mixers."""
     if info.handle_model and info.broadcast_from_rank0:
         own = {name.removeprefix("module.") for name, _ in mixers.named_parameters(model)}
         extra = {key: value for key, value in parts.entries(state_dict).items() if modules.plain_path(key) not in own}
         state_dict.update(from_rank_0({key: value.cpu() for key, value in extra.items()}))
-    return original(model, state_dict, info, *args, **kwargs)
+    return call()
 
 
 def from_rank_0(entries: dict[str, Any]) -> dict[str, Any]:

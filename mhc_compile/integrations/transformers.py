@@ -5,8 +5,6 @@ its name, so without this package ``from_pretrained`` fails and says why.
 """
 
 import contextlib
-import importlib
-import importlib.util
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -16,29 +14,14 @@ from mhc_compile.checkpoint import files, parts, restoring
 from mhc_compile.checkpoint.files import MARK
 from mhc_compile.errors import MHCError
 from mhc_compile.integrations import peft
-from mhc_compile.integrations.patching import Original, bind, patch, patch_everywhere
-from mhc_compile.model import undo
+from mhc_compile.integrations.patching import Call
+from mhc_compile.model import mixers, undo
 
-_ARRIVED = "_mhc_arrived"  # on a model that is being loaded: its checked parts
 _ADAPTER = "_mhc_loading_adapter"  # on a model during load_adapter: the adapter's name
 
 
-def adapt_models(module: Any) -> None:
-    model = module.PreTrainedModel
-    patch(model, "save_pretrained", _save_pretrained)
-    patch(model, "from_pretrained", _from_pretrained)
-    if importlib.util.find_spec("transformers.fusion_mapping") is not None:
-        fusions = importlib.import_module("transformers.fusion_mapping")
-        fusions._FUSION_REGISTRY[MARK] = type("Nothing", (fusions.ModuleFusionSpec,), {"is_fused": lambda *_: False})()
-        patch(model, "_load_pretrained_model", _load_weights)
-        patch(model, "_finalize_model_loading", _finalize)
-    patch(module.PeftAdapterMixin, "load_adapter", _load_adapter)
-    for name in ("set_adapter", "disable_adapters", "enable_adapters", "delete_adapter"):
-        patch(module.PeftAdapterMixin, name, peft.followed)
-
-
-def adapt_trainer(module: Any) -> None:
-    patch_everywhere(module, "load_sharded_checkpoint", _load_shards)
+def accept_mark(fusions: Any) -> None:
+    fusions._FUSION_REGISTRY[MARK] = type("Nothing", (fusions.ModuleFusionSpec,), {"is_fused": lambda *_: False})()
 
 
 def _fusions(config: Any) -> dict[str, Any]:
@@ -54,16 +37,16 @@ def _set_mark(config: Any, marked: bool) -> None:
             del config.fusion_config
 
 
-def _save_pretrained(original: Original, model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if getattr(model, "_hf_peft_config_loaded", False):
-        with _marking_adapter(model):
-            return original(model, *args, **kwargs)
-    marked = MARK in _fusions(model.config)  # other models may share the config, so put it back
-    _set_mark(model.config, parts.has_mixers(model))
+def save_pretrained(call: Call, self: Any) -> Any:
+    if getattr(self, "_hf_peft_config_loaded", False):
+        with _marking_adapter(self):
+            return call()
+    marked = MARK in _fusions(self.config)  # other models may share the config, so put it back
+    _set_mark(self.config, mixers.has_mixers(self))
     try:
-        return original(model, *args, **kwargs)
+        return call()
     finally:
-        _set_mark(model.config, marked)
+        _set_mark(self.config, marked)
 
 
 @contextlib.contextmanager
@@ -83,58 +66,43 @@ def _marking_adapter(model: Any) -> Iterator[None]:
         del config.save_pretrained
 
 
-def _from_pretrained(original: Original, /, *args: Any, **kwargs: Any) -> Any:
-    result = original(*args, **kwargs)
+def from_pretrained(call: Call) -> Any:
+    result = call()
     model = result[0] if isinstance(result, tuple) else result
     if MARK in _fusions(model.config):
         raise MHCError(
-            "The checkpoint has mHC mixers, which this release of transformers drops. "
-            "Upgrade it, or build the model from its config and call mhc_compile.load(model, folder)."
+            "The checkpoint has mHC mixers, which this way of loading drops. "
+            "Build the model from its config, and call mhc_compile.load(model, folder)."
         )
     return result
 
 
-def _load_weights(original: Original, /, *args: Any, **kwargs: Any) -> Any:
-    """Find and check the entries. They are attached only once transformers has initialised what was missing."""
-    call = bind(original, *args, **kwargs)
-    model, state, paths, options = (
-        call.arguments[name] for name in ("model", "state_dict", "checkpoint_files", "load_config")
-    )
+def load_weights(call: Call, model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any) -> Any:
+    source = load_config.pretrained_model_name_or_path
 
     def read(entries_only: bool) -> dict[str, Any]:
-        if state is not None:
-            return dict(state)
-        return {key: value for path in paths for key, value in files.read(path, entries_only).state.items()}
+        if state_dict is not None:
+            return parts.entries(state_dict) if entries_only else dict(state_dict)
+        return {key: value for path in checkpoint_files for key, value in files.read(path, entries_only).state.items()}
 
     if _ADAPTER in vars(model):
-        stored = parts.entries(read(entries_only=True))
-        if state is None:
-            stored = peft.complete(stored, options.pretrained_model_name_or_path, options.download_kwargs)
+        stored = read(entries_only=True)
+        stored = peft.complete(stored, source, load_config.download_kwargs) if state_dict is None else stored
         with peft.receiving(model, vars(model)[_ADAPTER], stored):
-            if not stored:
-                return original(*args, **kwargs)
-            call.arguments["state_dict"] = parts.without_entries(read(entries_only=False))
-            return original(*call.args, **call.kwargs)
+            return call(state_dict=parts.without_entries(read(entries_only=False))) if stored else call()
 
-    if prepared := parts.has_mixers(model):  # by its own constructor
-        call.arguments["state_dict"] = parts.without_entries(read(entries_only=False))
-    result = original(*call.args, **call.kwargs) if prepared else original(*args, **kwargs)
+    prepared = mixers.has_mixers(model)  # by its own constructor
+    result = call(state_dict=parts.without_entries(read(entries_only=False))) if prepared else call()
     report, declared = result[0], MARK in _fusions(model.config)
     if declared or prepared or any(map(parts.is_entry, report.unexpected_keys)):
-        stored = parts.entries(read(entries_only=True))
+        stored = read(entries_only=True)
         if declared:
-            files.require_mixers(stored, options.pretrained_model_name_or_path)
-        vars(model)[_ARRIVED] = restoring.checked(model, _renamed(model, stored, options.weight_mapping or ()))
+            files.require_mixers(stored, source)
+        restoring.restore(model, restoring.checked(model, _renamed(model, stored, load_config.weight_mapping or ())))
+        for _, parameter in mixers.named_parameters(model):
+            vars(parameter)["_is_hf_initialized"] = True  # as a weight that transformers has loaded
         report.unexpected_keys = {key for key in report.unexpected_keys if not parts.is_entry(key)}
         report.missing_keys = {key for key in report.missing_keys if not parts.is_entry(key)}
-    return result
-
-
-def _finalize(original: Original, model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    found = vars(model).pop(_ARRIVED, None)
-    result = original(model, *args, **kwargs)
-    if found is not None:
-        restoring.restore(model, found)
         _set_mark(model.config, False)
     return result
 
@@ -161,23 +129,19 @@ def _renamed(model: Any, stored: Mapping[str, Any], conversions: Any) -> dict[st
     return max(choices, key=len)
 
 
-def _load_adapter(original: Original, model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    name = bind(original, model, *args, **kwargs).arguments["adapter_name"] or "default"
-    with undo.on_failure(model, errors=MHCError), peft.following(model):
-        vars(model)[_ADAPTER] = name
+def load_adapter(call: Call, self: Any, adapter_name: str | None) -> Any:
+    with undo.on_failure(self, errors=MHCError):
+        vars(self)[_ADAPTER] = adapter_name or "default"
         try:
-            return original(model, *args, **kwargs)
+            return call()
         finally:
-            del vars(model)[_ADAPTER]
+            del vars(self)[_ADAPTER]
 
 
-def _load_shards(original: Original, model: Any, folder: Any, *args: Any, **kwargs: Any) -> Any:
+def load_shards(call: Call, model: Any, folder: Any, prefer_safe: bool) -> Any:
     """A plan and its mixers may lie in different shards, so they go in first, together."""
     indexes = [os.path.join(folder, f"{name}.index.json") for name in ("model.safetensors", "pytorch_model.bin")]
-    preferred = indexes if bind(original, model, folder, *args, **kwargs).arguments["prefer_safe"] else indexes[::-1]
-    index = next(filter(os.path.isfile, preferred), None)
-    if index is None or not (b"mhc" in Path(index).read_bytes() or parts.has_mixers(model)):
-        return original(model, folder, *args, **kwargs)
-    found = restoring.checked(model, files.read(index, entries_only=True).state)
-    restoring.restore(model, found)
-    return original(model, folder, *args, **kwargs)
+    index = next(filter(os.path.isfile, indexes if prefer_safe else indexes[::-1]), None)
+    if index is not None and (b"mhc" in Path(index).read_bytes() or mixers.has_mixers(model)):
+        restoring.restore(model, restoring.checked(model, files.read(index, entries_only=True).state))
+    return call()

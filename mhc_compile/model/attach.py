@@ -1,6 +1,7 @@
 """Putting plans and mixers on modules, and taking them off again."""
 
 import weakref
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -25,6 +26,27 @@ def set_plan(module: nn.Module, plan: Plan, device: torch.device | str) -> list[
                 module.register_parameter(name, parameter := nn.Parameter(value))
                 added.append(parameter)
     return added
+
+
+def make_root(model: nn.Module) -> None:
+    plan = plan_of(model) or Plan(next(iter(mixers.plans(model).values())).architecture)
+    if not plan.root:
+        set_plan(model, replace(plan, root=True), "cpu")
+
+
+def cover(model: nn.Module) -> None:
+    """A loaded plan is final, whatever this release's detector finds. Only a block like the planned ones that has
+    no plan itself can never have run, as under LayerDrop, and may still get one."""
+    blocks = {type(module) for module, plan in mixers.plans(model).items() if plan.holds_adds}
+    unseen = {
+        item
+        for module in model.modules()
+        if type(module) in blocks and not plan_of(module)
+        for item in module.modules()
+    }
+    for module in model.modules():
+        if module not in unseen or plan_of(module):
+            vars(module)[COVERED] = True
 
 
 @stable("keep_unfused")

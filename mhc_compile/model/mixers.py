@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from mhc_compile.compat import modules
 from mhc_compile.definition import EPS, Rule
-from mhc_compile.model.plan import plan_of
+from mhc_compile.model.plan import Plan, plan_of
 
 PARTS = ("weight", "bias", "scale")
 _KEY = re.compile(r"mhc(\d+|_open\d*)_(weight|bias|scale)|mhc_plan|mhc_format")
@@ -71,9 +71,20 @@ def fresh_state(module: nn.Module, device: torch.device | str) -> dict[str, Tens
     }
 
 
-def own_names(module: nn.Module) -> list[str]:
-    plan = plan_of(module)
+def plans(model: nn.Module) -> dict[nn.Module, Plan]:
+    return {module: plan for module in model.modules() if (plan := plan_of(module)) is not None}
+
+
+def has_mixers(model: nn.Module) -> bool:
+    return any(plan.slots for plan in plans(model).values())
+
+
+def names(plan: Plan | None) -> list[str]:
     return [f"{name}_{part}" for name, _, _ in (plan.mixers if plan else ()) for part in PARTS]
+
+
+def own_names(module: nn.Module) -> list[str]:
+    return names(plan_of(module))
 
 
 def named_parameters(model: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:

@@ -2,7 +2,6 @@
 
 import functools
 import warnings
-import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -33,13 +32,9 @@ class _Trial:
         return not torch.equal(_values(self.witness), self.before)
 
 
-_trials: weakref.WeakKeyDictionary[Optimizer, _Trial] = weakref.WeakKeyDictionary()
-_checked: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # those whose steps have shown that the mixers train
-
-
 def watch() -> None:
     """Look at every optimizer's next steps, since mixers have joined or left one."""
-    _checked.clear()
+    registry.note(*registry.optimizers)
     _install()
 
 
@@ -50,7 +45,7 @@ def _install() -> None:
 
 
 def _before_step(optimizer: Optimizer, *_: Any) -> None:
-    if torch.compiler.is_compiling() or optimizer in _checked:
+    if torch.compiler.is_compiling() or registry.optimizers.get(optimizer) is True:
         return
     registry.note(optimizer)
     names = {item: name for item, name in registry.mixers_beside(optimizer).items() if item.requires_grad}
@@ -58,7 +53,7 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
     if names and not graded:
         return
     if steps_as_torch(optimizer) or not _start_trial(optimizer, names):
-        _checked.add(optimizer)
+        registry.optimizers[optimizer] = True
     if graded - held(*registry.optimizers) and (idle := graded - held(*registry.live())):
         warnings.warn(
             f"{min(names[item] for item in idle)} and other mHC mixers get gradients but are in no optimizer, so they "
@@ -81,16 +76,17 @@ def _start_trial(optimizer: Optimizer, names: Mapping[Tensor, str]) -> bool:
     others.sort(key=lambda pair: (pair[1] is not weights[pushed[0]], pair[0].ndim < 2, pair[0].numel()))
     witness = others[0][0] if others else None
     before = None if witness is None else _values(witness).clone()
-    _trials[optimizer] = _Trial({names[item]: item for item in pushed}, witness, before, len(optimizer.state))
+    trial = _Trial({names[item]: item for item in pushed}, witness, before, len(optimizer.state))
+    registry.optimizers[optimizer] = trial
     return True
 
 
 def _after_step(optimizer: Optimizer, *_: Any) -> None:
     """An update that keeps a weight's norm leaves a zero weight at zero, or divides by its norm."""
-    if torch.compiler.is_compiling() or (trial := _trials.pop(optimizer, None)) is None:
+    if torch.compiler.is_compiling() or not isinstance(trial := registry.optimizers.get(optimizer), _Trial):
         return
     if any(map(_is_live, trial.weights.values())):
-        _checked.add(optimizer)
+        registry.optimizers[optimizer] = True
     elif trial.was_real(optimizer):
         for item in trial.weights.values():
             _values(item).zero_()

@@ -11,11 +11,12 @@ from mhc_compile.model import mixers
 from mhc_compile.optim.groups import held
 
 models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # those that have been joined, stepped or loaded
+# Those that have been joined, stepped or loaded. Each has its step under trial, or True once its mixers have trained.
+optimizers: weakref.WeakKeyDictionary[Optimizer, object] = weakref.WeakKeyDictionary()
 
 
 def note(*known: Optimizer, with_mixers: Iterable[nn.Module] = ()) -> None:
-    optimizers.update(known)
+    optimizers.update(dict.fromkeys(known))
     models.update(with_mixers)
 
 

@@ -33,7 +33,7 @@ def test_keys(trained):
     assert [key for key in added if key.startswith("blocks.0.")] == [
         f"blocks.0.{name}" for name in (*mixers, "mhc_format", "mhc_plan")
     ]
-    assert trained.state_dict()["mhc_format"].tolist() == [2]
+    assert trained.state_dict()["mhc_format"].tolist() == [3]
     assert trained.blocks[0].mhc0_weight.shape == (24, 64)
 
 
@@ -178,7 +178,7 @@ BAD_FILES = {
     "text": (lambda state: b"version https://git-lfs.github.com/spec/v1\n", "not a checkpoint|another format"),
     "object": (lambda state: saved({**state, "trap": Trap()}), "never unpickles"),
     "nested": (lambda state: saved({"model": state, "step": 3}), r"entries are \[model, step\]"),
-    "newer": (lambda state: saved({**state, "blocks.1.mhc_format": torch.tensor([3])}), "newer"),
+    "newer": (lambda state: saved({**state, "blocks.1.mhc_format": torch.tensor([4])}), "newer"),
     "damaged_plan": (lambda state: saved({**state, "blocks.1.mhc_plan": state["blocks.1.mhc_plan"][:-5]}), "damaged"),
     "no_plan": (
         lambda state: saved({k: v for k, v in state.items() if not k.endswith(("_plan", "_format"))}),

@@ -1,6 +1,8 @@
 """Checkpoints of format 2, and whole models that either release pickled, stay the same function."""
 
 import io
+import pickle
+import re
 import subprocess
 import sys
 
@@ -98,6 +100,18 @@ def test_the_mixers_matter(name, version):
 def test_a_pickled_method_that_spells_the_sites_again(version):
     model = loaded("methods", version)
     assert_as_stored("methods", version, lambda x: model.head(model.blocks[1].decode(model.blocks[0](model.stem(x)))))
+
+
+@pytest.mark.parametrize("name", ["unswitched", "parked", "two_sets"])
+def test_pickled_adapters_keep_their_mixers(name):
+    stored = torch.load(format2.pickle_path(2, "adapters"))
+    if stored["peft"].split(".")[:2] != peft.__version__.split(".")[:2]:
+        pytest.skip("the pickle holds PEFT's internals")
+    model = torch.load(io.BytesIO(stored["models"][name]), weights_only=False)
+    again = pickle.dumps(model)
+    for each in (model, pickle.loads(again)):
+        assert_same(format2.switched(each, stored["x"]), stored["outputs"][name])
+    assert set(re.findall(rb"mhc_compile[.\w]*", again)) <= {b"mhc_compile.pickling", b"mhc_compile.entry"}
 
 
 # Each pickle gets a fork, so that torch is imported once.

@@ -2,7 +2,9 @@
 
 import copy
 import json
+import pickle
 import shutil
+import weakref
 
 import huggingface_hub
 import peft
@@ -217,3 +219,23 @@ def test_from_the_hubs_cache(saved, tmp_path, monkeypatch):
         local = peft.PeftModel.from_pretrained(build(), source)
         torch.testing.assert_close(model.state_dict(), local.state_dict(), rtol=0, atol=0)
         assert bool(mixers(model)) == (name != "plain")
+
+
+@pytest.mark.parametrize("part", ["base_model.model", "base_model.model.model"])
+def test_mixers_attached_to_a_part_belong_to_the_adapter(part):
+    model = peft.get_peft_model(llama(), lora())
+    trained(model.get_submodule(part))
+    expected = output(model)
+    with model.disable_adapter():
+        assert_same(output(model), output(llama()))
+    assert_same(output(model), expected)
+
+
+def test_only_models_with_mixers_get_switches_and_they_die_at_once():
+    plain, model = (peft.get_peft_model(llama(), lora()) for _ in range(2))
+    assert_same(output(torch.compile(trained(model), backend="mhc", fullgraph=True)), output(model))
+    assert "set_adapter" in vars(model).keys() - vars(plain).keys()
+    assert b"mhc_compile" not in pickle.dumps(mhc_compile.remove(model))
+    weight = weakref.ref((model := trained(plain)).lm_head.weight)
+    del model, plain
+    assert weight() is None

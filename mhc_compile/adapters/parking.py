@@ -5,8 +5,6 @@ from torch import nn
 from mhc_compile.model import attach, mixers
 from mhc_compile.model.plan import Plan, plan_of
 
-OWNER = "_mhc_owner"  # on a model with adapters: the adapter whose mixers are attached, or BASE
-BASE = ""  # the owner of the mixers that a model had before its adapters
 PREFIX = "mhc_parked_"
 _PLANS = "_mhc_parked"  # on a module: its waiting plans, by owner
 
@@ -18,7 +16,7 @@ def owners(model: nn.Module) -> set[str]:
 def parked(model: nn.Module, owner: str) -> dict[nn.Module, tuple[Plan, dict[str, nn.Parameter]]]:
     plans = {module: vars(module)[_PLANS][owner] for module in model.modules() if owner in vars(module).get(_PLANS, ())}
     return {
-        module: (plan, {name: getattr(module, f"{PREFIX}{owner}_{name}") for name in _names(plan)})
+        module: (plan, {name: getattr(module, f"{PREFIX}{owner}_{name}") for name in mixers.names(plan)})
         for module, plan in plans.items()
     }
 
@@ -28,12 +26,14 @@ def park(model: nn.Module, owner: str) -> None:
     for module in model.modules():
         if (plan := plan_of(module)) is not None:
             vars(module)[_PLANS] = {**vars(module).get(_PLANS, {}), owner: plan}
-            for name in _names(plan):
+            for name in mixers.names(plan):
                 module.register_parameter(f"{PREFIX}{owner}_{name}", getattr(module, name))
         attach.clear(module)
 
 
 def unpark(model: nn.Module, owner: str) -> None:
+    for module in model.modules():
+        attach.clear(module)
     for module, (plan, parameters) in parked(model, owner).items():
         attach.set_plan(module, plan, "meta")
         for name, parameter in parameters.items():
@@ -50,7 +50,3 @@ def discard(model: nn.Module, owner: str) -> list[nn.Parameter]:
         if others := {name: plan for name, plan in vars(module).pop(_PLANS).items() if name != owner}:
             vars(module)[_PLANS] = others
     return [parameter for _, parameters in waiting.values() for parameter in parameters.values()]
-
-
-def _names(plan: Plan) -> list[str]:
-    return [f"{name}_{part}" for name, _, _ in plan.mixers for part in mixers.PARTS]

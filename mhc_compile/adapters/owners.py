@@ -1,0 +1,98 @@
+"""Which adapter a model's mixers belong to. One owner's are attached, and the others' are parked.
+
+``base`` is always the model that the adapters were put in.
+"""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from torch import nn
+
+from mhc_compile.adapters import parking
+from mhc_compile.compat.distributed import holds_dtensors
+from mhc_compile.errors import MHCError
+from mhc_compile.model import attach, mixers, wrappers
+from mhc_compile.model.plan import PLAN_KEY
+from mhc_compile.optim import optimizers, registry
+
+OWNER = "_mhc_owner"  # on a model with adapters: the one whose mixers are attached
+BASE = ""  # the owner of the mixers that a model had before its adapters
+
+
+def current(base: nn.Module) -> str | None:
+    return vars(base).get(OWNER, BASE) if mixers.has_mixers(base) else None
+
+
+def of(base: nn.Module) -> set[str]:
+    return parking.owners(base) | (set() if (owner := current(base)) is None else {owner})
+
+
+def chosen(base: nn.Module, names: Collection[str]) -> str | None:
+    """Whose mixers run with these adapters."""
+    known = of(base)
+    if len(found := known.intersection(names)) > 1:
+        raise MHCError(
+            f"The adapters {', '.join(sorted(found))} each have their own mHC mixers, and a model can run only one "
+            "set. Use one of them at a time."
+        )
+    return next(iter(found), BASE if BASE in known else None)
+
+
+def follow(base: nn.Module, active: Collection[str], enabled: bool) -> None:
+    """Run the mixers that these adapters call for."""
+    owner = chosen(base, active)
+    switch(base, BASE if not enabled and BASE in of(base) else owner)
+    _set_active(base, enabled or not current(base))
+
+
+def keep_only(base: nn.Module, names: Collection[str], merged: Collection[str]) -> None:
+    """Drop the mixers of adapters that are gone. Those of one that was merged stay, as the base model's."""
+    gone = of(base) - {BASE, *names}
+    if heir := chosen(base, gone.intersection(merged)):
+        switch(base, heir)
+        vars(base)[OWNER], gone = BASE, {*gone, BASE}
+        _take_root(base)
+    elif current(base) in gone:
+        switch(base, None)
+    if removed := [parameter for owner in gone for parameter in parking.discard(base, owner)]:
+        optimizers.leave(removed, optimizers.live())
+
+
+def switch(base: nn.Module, owner: str | None) -> None:
+    """Attach an owner's mixers, or none if it has none."""
+    previous = current(base)
+    if owner == previous:
+        return
+    if (previous is not None or owner in of(base)) and holds_dtensors(base):
+        raise MHCError("A sharded model cannot change to another adapter's mHC mixers. Choose the adapter first.")
+    if previous is not None:
+        _set_active(base, True)
+        for _, parameter in mixers.named_parameters(base) if previous != BASE else ():
+            parameter.requires_grad_(False)
+        _take_root(base)
+        parking.park(base, previous)
+        wrappers.unwrap(base)
+    if owner is not None and owner in parking.owners(base):
+        parking.unpark(base, owner)
+        vars(base)[OWNER] = owner
+        wrappers.wrap(base)
+        attach.cover(base)
+
+
+def _take_root(base: nn.Module) -> None:
+    """Make the base model whole by itself. What was prepared around it, such as PEFT's wrapper, becomes plain."""
+    attach.make_root(base)
+    inside = set(base.modules())
+    for outer in [model for model in registry.models if model is not base and base in model.modules()]:
+        outside = [module for module in outer.modules() if module not in inside]
+        if not any(map(mixers.own_names, outside)):
+            for module in outside:
+                attach.clear(module)
+            wrappers.unwrap(outer)
+    wrappers.wrap(base)
+
+
+def _set_active(base: nn.Module, active: bool) -> None:
+    for module, plan in mixers.plans(base).items():
+        if plan.active != active:
+            vars(module)[PLAN_KEY] = replace(plan, active=active)
