@@ -93,7 +93,8 @@ def _agree(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
 
 
 def _read_index(path: Path, entries_only: bool) -> dict[str, Any]:
-    places = json.loads(path.read_bytes())["weight_map"]
+    index = json.loads(path.read_bytes())
+    places = index.get("weight_map", index)  # accelerate also takes the bare map
     places = parts.entries(places) if entries_only else places
     shards = {name: read(path.with_name(name), entries_only).state for name in set(places.values()) - {path.name}}
     if absent := [key for key, name in places.items() if key not in shards.get(name, ())]:
@@ -104,7 +105,7 @@ def _read_index(path: Path, entries_only: bool) -> dict[str, Any]:
 
 
 def _read_file(path: Path, entries_only: bool) -> Checkpoint:
-    if path.name.endswith(".index.json"):
+    if path.suffix == ".json":
         return Checkpoint(_read_index(path, entries_only), {})
     with path.open("rb") as file:
         start = file.read(9)

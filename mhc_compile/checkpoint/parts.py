@@ -7,8 +7,10 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
-from mhc_compile.compat import modules
+from mhc_compile.compat import modules, tensors
+from mhc_compile.compat.distributed import is_dtensor
 from mhc_compile.errors import MHCError
 from mhc_compile.model import encoding, mixers
 from mhc_compile.model.plan import FORMAT_KEY, PLAN_KEY, Plan, plan_of
@@ -23,6 +25,7 @@ class Part:
 
 
 Parts = dict[nn.Module, Part]
+SLACK = 2**20  # values that any model's mixers may have without storing them
 
 
 def is_entry(key: object) -> bool:
@@ -123,6 +126,12 @@ def require_whole(model: nn.Module, parts: Parts) -> None:
             raise MHCError(f"The checkpoint's {key} is not a dense tensor of floats with data. Use another copy.")
         if tuple(value.shape) != expected[key]:
             refuse(f"{key} has shape {tuple(value.shape)}, not {expected[key]}")
+    # A view of a few bytes can have any shape. Mixers may be tied, so the model's own size is allowed on top.
+    views = [value for value in given.values() if not is_dtensor(value)]
+    stored = {tensors.storage_id(view): view.untyped_storage().nbytes() // view.element_size() for view in views}
+    wanted = sum(view.numel() for view in views)
+    if wanted > sum(stored.values()) + sum(item.numel() for item in model.parameters() if not is_lazy(item)) + SLACK:
+        refuse(f"its mixers have {wanted} values, far more than it stores or the model has")
 
 
 def has_data(value: Tensor) -> bool:
@@ -142,6 +151,23 @@ def _lost(model: nn.Module, parts: Parts) -> list[str]:
         return []
     blocks = {type(module) for module, plan in stored.items() if plan.holds_adds}
     return [path for path, module in absent.items() if type(module) in blocks]
+
+
+def require_root(model: nn.Module, parts: Parts) -> None:
+    """A part of a model is saved without the root's list of members. Then no block may lack what those beside it have.
+
+    A block may also have been left out by the options, or never have run. Only a prepared model can vouch for that.
+    """
+    stored, existing = planned(parts), mixers.plans(model)
+    chosen = any(plan.architecture.exclude or plan.architecture.include != ("*",) for plan in stored.values())
+    for path, parent in () if chosen or any(plan.root for plan in stored.values()) else by_path(model).items():
+        blocks = {type(item) for item in parent.children() if item in stored and stored[item].holds_adds}
+        for name, item in parent.named_children():
+            if type(item) in blocks and item not in stored and (item in existing or not existing):
+                raise MHCError(
+                    f"The checkpoint is incomplete: it lacks the mixers of {join(path, name)}, and the entry "
+                    f"{PLAN_KEY} that lists them. If that block never had any, mhc_compile.prepare the model first."
+                )
 
 
 def require_same_architecture(parts: Parts, existing: Iterable[Plan]) -> None:

@@ -1,6 +1,7 @@
 """Giving a model the plans and mixers of a checkpoint, in place of those that it has."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -25,6 +26,7 @@ def checked(model: nn.Module, state: Mapping[str, Any]) -> Parts:
         for module, own in parts.attached(model).items():
             found.setdefault(module, parts.Part(own.path)).plan = own.plan
     check(model, found, existing)
+    parts.require_root(model, found)
     return found
 
 
@@ -83,7 +85,7 @@ def installing(model: nn.Module, found: Parts, replaced: Collection[nn.Module]) 
         wrappers.wrap(model)
         for top in [module for module, plan in parts.planned(found).items() if plan.root] or [model]:
             attach.cover(top)
-        switches.adopt(model, added)
+        switches.adopt(model, _parameters(model).keys() - before.keys() if added else ())
 
 
 def _set_plans(model: nn.Module, found: Parts, replaced: Collection[nn.Module]) -> None:
@@ -117,9 +119,9 @@ def layout(plan: Plan | None) -> list[tuple[str, tuple[tuple[int, ...], ...]]]:
 
 
 def _like(module: nn.Module, model: nn.Module) -> Tensor:
-    """A tensor where the module's mixers belong."""
+    """A tensor where the module's mixers belong. It is on the meta device only if the whole model is."""
     real = (item for owner in (module, model) for item in owner.parameters() if not item.is_meta)
-    return next(real, torch.empty(0, device="cpu"))
+    return next(itertools.chain(real, model.parameters()), torch.empty(0, device="cpu"))
 
 
 def _set_plan(module: nn.Module, plan: Plan, device: torch.device | str) -> None:
@@ -140,7 +142,8 @@ def _set_plan(module: nn.Module, plan: Plan, device: torch.device | str) -> None
 
 def _fill(module: nn.Module, name: str, value: Any, like: Tensor) -> None:
     if (parameter := getattr(module, name)).is_meta:
-        parameter = nn.Parameter(torch.empty_like(parameter, device=like.device), parameter.requires_grad)
+        device = value.device if like.is_meta else like.device
+        parameter = nn.Parameter(torch.empty_like(parameter, device=device), parameter.requires_grad)
         module.register_parameter(name, parameter)
     assign(parameter, value)
 

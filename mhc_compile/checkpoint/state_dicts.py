@@ -51,6 +51,8 @@ def load(model: nn.Module, state: Mapping[str, Any], strict: bool, copy_in: Call
         _require_same_parked(own, state)
     if (replaced := _replaced(inner, found, is_given)) is not None:
         restoring.check(inner, found, replaced)
+        if weights.keys() == own.keys():  # a whole plain model
+            parts.require_root(inner, found)
         with restoring.installing(inner, found, replaced):
             return copy_but(keys, found)
 

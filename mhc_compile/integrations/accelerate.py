@@ -2,36 +2,56 @@
 
 import contextvars
 import types
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from mhc_compile.adapters import parking
-from mhc_compile.checkpoint import parts, restoring
-from mhc_compile.errors import MHCError
+from mhc_compile.checkpoint import files, parts, restoring
 from mhc_compile.integrations.patching import Call
 from mhc_compile.integrations.torch import from_rank_0
-from mhc_compile.model import mixers, undo, wrappers
+from mhc_compile.model import mixers, wrappers
 
-_arrived = contextvars.ContextVar[dict[str, Any] | None]("mhc_arrived", default=None)
+_loading = contextvars.ContextVar[Callable[[dict[str, Any]], None] | None]("mhc_loading", default=None)
 
 
-def load_checkpoint(call: Call, model: nn.Module, broadcast_from_rank0: bool) -> Any:
-    """accelerate loads shard by shard, and only keys that the model has. The entries go in together at the end."""
+def load_checkpoint(call: Call, model: nn.Module, checkpoint: Any, broadcast_from_rank0: bool) -> Any:
+    """accelerate loads shard by shard, and only keys that the model has. The entries go in together at the end.
+
+    They are checked before any weight changes: those of shards through their index, those of one file as it is read.
+    """
     stored: dict[str, Any] = {}  # the entries, and the names of the other weights
-    token = _arrived.set(stored)
+    index = None if broadcast_from_rank0 else _index(Path(checkpoint))
+
+    def checked(state: dict[str, Any]) -> parts.Parts:
+        return restoring.checked(model, parts.within(model, state)) if parts.entries(state) else {}
+
+    def arrive(shard: dict[str, Any]) -> None:
+        stored.update({key: value.cpu() if parts.is_entry(key) else None for key, value in shard.items()})
+        if index is None and not broadcast_from_rank0:
+            checked(stored)
+
+    if index is not None and b"mhc" in index.read_bytes():
+        checked(files.read(index, entries_only=True).state)
+    token = _loading.set(arrive)
     try:
-        with undo.on_failure(model, errors=MHCError):
-            result = call()
-            if broadcast_from_rank0:
-                stored = from_rank_0(stored)
-            found = restoring.checked(model, parts.within(model, stored)) if parts.entries(stored) else {}
+        result = call()
     finally:
-        _arrived.reset(token)
-    if found or (mixers.has_mixers(model) and _is_whole(model, stored)):
+        _loading.reset(token)
+    stored = from_rank_0(stored) if broadcast_from_rank0 else stored
+    if (found := checked(stored)) or (mixers.has_mixers(model) and _is_whole(model, stored)):
         restoring.restore(model, found)
     return result
+
+
+def _index(path: Path) -> Path | None:
+    """The index of shards that accelerate takes, if any."""
+    if not path.is_dir():
+        return path if path.suffix == ".json" and path.is_file() else None
+    has_whole = (path / "model.safetensors").exists() or (path / "pytorch_model.bin").exists()
+    return None if has_whole else next(path.glob("*.index.json"), None)
 
 
 def _is_whole(model: nn.Module, keys: Collection[str]) -> bool:
@@ -40,10 +60,10 @@ def _is_whole(model: nn.Module, keys: Collection[str]) -> bool:
 
 
 def read_shard(call: Call) -> Any:
-    state, stored = call(), _arrived.get()
-    if stored is None:
+    state = call()
+    if (arrive := _loading.get()) is None:
         return state
-    stored.update({key: value.cpu() if parts.is_entry(key) else None for key, value in state.items()})
+    arrive(state)
     return parts.without_entries(state) if parts.entries(state) else state
 
 

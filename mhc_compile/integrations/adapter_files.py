@@ -50,6 +50,7 @@ def checked(base: nn.Module, state: Mapping[str, Any]) -> Parts:
     }
     found = parts.gather(base, inside)
     parts.require_whole(base, found)
+    parts.require_root(base, found)
     return found
 
 

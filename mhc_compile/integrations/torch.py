@@ -31,6 +31,8 @@ def _checking(planner: Any) -> Iterator[Any]:
         stored, wanted = planner.metadata.state_dict_metadata, planner.state_dict
         for key in parts.entries(stored):
             if parts.is_plan_entry(key):
+                if stored[key].size.numel() > encoding.MAX_BYTES * 8:
+                    raise MHCError(f"The checkpoint's {key} is damaged: it is far too large. Use another copy.")
                 if key in wanted and wanted[key].shape != stored[key].size:
                     wanted[key].resize_(stored[key].size)
             elif key not in wanted and _has_weights(wanted, key.rpartition("mhc")[0]):

@@ -71,5 +71,7 @@ def store_plan(module: nn.Module, state: dict[str, Any], prefix: str, metadata: 
     below = module.named_modules() if plan.root else ()
     members = [modules.plain_path(path) for path, item in below if mixers.own_names(item)]
     entries = encoding.encode(branches.renumbered(module, plan), members)
+    device = next((item.device for item in module.parameters() if not item.is_meta), None)
+    entries = {key: value.to(device) for key, value in entries.items()}
     encoding.sources[entries[PLAN_KEY]] = weakref.ref(module)
     state.update({prefix + key: value for key, value in entries.items()})

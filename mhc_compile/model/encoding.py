@@ -71,7 +71,10 @@ def decode(version: Any, data: Any, where: str) -> tuple[Plan, list[str]]:
 
 def format_of(data: Tensor) -> Tensor:
     """The format entry that goes with a plan entry."""
-    return FORMAT * data.float().max() if data.ndim == 2 and data.numel() else torch.tensor(1, device="cpu")
+    if data.ndim != 2 or not 0 < data.numel() <= MAX_BYTES * 8 or data.is_meta or data.layout != torch.strided:
+        return torch.tensor(1, device="cpu")
+    one = data.float().max()
+    return one * (FORMAT if b'"routed":' in np.packbits((data.float() > one / 2).cpu().numpy()).tobytes() else 2)
 
 
 def _checksum(text: bytes) -> bytes:

@@ -19,6 +19,7 @@ DIAGONAL = 4.0  # the logit that keeps about 95% of a stream in place, while its
 # Sinkhorn's epsilon shrinks the streams by EPS at each write. This many writes stay within 1e-4, and later mixers make
 # up for the rest. Starting sooner would overweight what a model adds to its trunk outside the sites.
 TOLERATED_WRITES = 96
+MOST_WRITES = 2**18  # beyond about this many, no gate below 1 could make up for it
 
 
 def is_key(key: str) -> bool:
@@ -40,7 +41,7 @@ def initial_values(
     """
     n, read = rule.streams, place + rule.single_pass
     kept = 1 - EPS if rule.mixing == "sinkhorn" and not normed else 1.0
-    size, size_at_read = (kept ** max(writes - TOLERATED_WRITES, 0) for writes in (place, read))
+    size, size_at_read = (kept ** max(min(writes, MOST_WRITES) - TOLERATED_WRITES, 0) for writes in (place, read))
     pre = [(FAVOURED if stream == read % n else (1 - FAVOURED) / (n - 1)) / size_at_read for stream in range(n)]
     identity = [float(row == column) for row in range(n) for column in range(n)]
     if rule.mixing == "unconstrained":
