@@ -177,8 +177,8 @@ def _source(add: fx.Node, call: Call) -> tuple[str, int, str]:
 def _kernel_path(requested: str, device: torch.device, dtype: torch.dtype) -> str:
     """A model on the meta device has yet to choose its hardware."""
     if device.type != "meta" or requested != "auto":
-        return kernels.choose(requested, device, dtype)
-    return ", ".join(f"{kernels.choose(requested, torch.device(kind), dtype)} on {kind}" for kind in ("cuda", "cpu"))
+        return kernels.describe(requested, device, dtype)
+    return ", ".join(f"{kernels.describe(requested, torch.device(kind), dtype)} on {kind}" for kind in ("cuda", "cpu"))
 
 
 def _blocks(run: Run, sites: Mapping[fx.Node, records.Site]) -> Iterator[records.Block]:

@@ -48,7 +48,8 @@ def call(handle: Handle, name: str, inner: Function | None, /, *args: Any, **kwa
         if callback is not None and frames.is_skipped(function):
             function = functools.partial(frames.entry_for(type(module)), function)
         arguments, wrapped = Arguments(name, args, kwargs), wrapped_of(module)
-        context = contexts.at(sys._getframe(1)).enter(module, arguments)
+        caller = sys._getframe(1)
+        context = contexts.at(caller.f_back if caller.f_code is frames.MODULE_CALL else caller).enter(module, arguments)
         run = functools.partial(_run, function, arguments, callback)
         if context.tape.log is not None:  # a dry run
             result = run(context, paused)

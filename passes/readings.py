@@ -19,7 +19,7 @@ from mhc_compile.passes.trunk import ON_THE_SKIP, Trunk
 SKIP = 1  # the skip's values
 SKIP_AT_ALL = 2  # the skip, if only its shape
 UNKNOWN = 4  # a tensor that no visible op has filled: a kernel, a scripted function or another thread has
-OTHER = 8  # a tensor that is older than the skip, and no weight
+OTHER = 8  # a tensor that is older than the skip and no weight, or what a layer makes of weights alone
 
 
 class Source(NamedTuple):
@@ -100,6 +100,8 @@ def of_split(split: Split, facts: Facts, steps: Trunk, sites: Container[fx.Node]
         made_from[node], values = UNKNOWN * nodes.is_uninitialised(node), _value_inputs(node, facts)
         for item in _tensor_inputs(node):
             made_from[node] |= made_from[item] if item in values else made_from[item] & SKIP_AT_ALL
+        if node in facts.layers and not made_from[node]:  # its input may be a parameter, as a soft prompt is
+            made_from[node] = OTHER
 
     feeding, sources, calls = set(ends), [], {nodes.scopes(split.adds[-1])}
     for node in reversed(ordered):

@@ -73,6 +73,8 @@ def like(value: Operand, dtype: torch.dtype, axis: int, example: Tensor) -> Oper
     """A read, with the axes, dtype and memory order of the tensor that it replaces, which later views rely on."""
     if dtype != example.dtype:
         value = value.to(example.dtype)
+    if axis == -1 and type(example) is Tensor and example.is_contiguous():
+        return value
     value = value if axis == -1 else value.movedim(-1, axis)
     rank, order = example.ndim, memory_order(example)
     wide = [dim for dim, size in enumerate(example.shape) if tensors.hint(size) != 1]

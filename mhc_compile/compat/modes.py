@@ -73,14 +73,13 @@ def unobserved() -> Iterator[None]:
 
 def counting_edits() -> contextlib.AbstractContextManager[object]:
     """Inside, results are ordinary tensors even in inference mode, so that an in-place edit of one is noticed."""
-    return _leave_inference_mode() if torch.is_inference_mode_enabled() else _AS_IT_IS
+    return _OutsideInferenceMode(False) if torch.is_inference_mode_enabled() else _AS_IT_IS
 
 
-@contextlib.contextmanager
-def _leave_inference_mode() -> Iterator[None]:
-    with torch._C._InferenceMode(False):
+class _OutsideInferenceMode(torch._C._InferenceMode):
+    def __enter__(self) -> None:
+        super().__enter__()
         torch._C._set_grad_enabled(False)  # leaving the block puts it back
-        yield
 
 
 _AS_IT_IS = contextlib.nullcontext()

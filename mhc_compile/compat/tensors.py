@@ -1,5 +1,6 @@
 """Tensors: their storage, their version counter, their symbolic sizes, and containers of them."""
 
+import functools
 import math
 from typing import Any
 
@@ -9,19 +10,23 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = ["tree_leaves", "tree_map_only"]
 
+_ORDINARY, _is_wrapped = {Tensor, torch.nn.Parameter}, torch._C._functorch.is_functorch_wrapped_tensor
+_is_tensor = functools.partial(type.__instancecheck__, Tensor)
 
-def among(value: Any) -> list[Tensor]:
-    """The tensors in nested tuples, lists and dicts, and the attributes of objects there. Faster than a pytree."""
+
+def floats_among(value: Any) -> list[Tensor]:
+    """Those in nested tuples, lists and dicts, and in the attributes of objects there. Faster than a pytree."""
     found, pending = [], [value]
     for item in pending:
         if isinstance(item, Tensor):
-            found.append(item)
+            if item.is_floating_point():
+                found.append(item)
         elif isinstance(item, (tuple, list)):
             pending += item
         elif isinstance(item, dict):
             pending += item.values()
         elif attributes := getattr(item, "__dict__", None):
-            found += [inner for inner in attributes.values() if isinstance(inner, Tensor)]
+            pending += filter(_is_tensor, attributes.values())
     return found
 
 
@@ -66,14 +71,17 @@ def placement(tensor: Tensor) -> object:
 
 def is_concrete(tensor: Tensor) -> bool:
     """Whether it is an ordinary tensor, and not one that a tracer or a function transform stands in with."""
-    plain = type(tensor) in (Tensor, torch.nn.Parameter)
-    return plain and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    return type(tensor) in _ORDINARY and not _is_wrapped(tensor)
+
+
+def are_concrete(*items: Tensor) -> bool:
+    return _ORDINARY.issuperset(map(type, items)) and not any(map(_is_wrapped, items))
 
 
 def is_ordinary(example: Tensor) -> bool:
     """Whether a graph's example stands for a dense tensor that is neither spread over ranks nor under a transform."""
     is_dense = placement(example) is None and example.layout is torch.strided
-    return is_dense and not torch._C._functorch.is_functorch_wrapped_tensor(example)
+    return is_dense and not _is_wrapped(example)
 
 
 def has_memory(tensor: Tensor) -> bool:

@@ -6,7 +6,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from mhc_compile.adapters import switches
-from mhc_compile.compat import modules
 from mhc_compile.eager import dry_run, following, methods
 from mhc_compile.eager.dry_run import RecordedMatch, Recording
 from mhc_compile.errors import MHCError
@@ -116,9 +115,7 @@ def _record(
     while True:
         recording = dry_run.record(model, arguments, options, training, position_of)
         known = list(model.modules() if isinstance(model, nn.Module) else dry_run.modules_of(model, recording))
-        scripted = (item for item in known if modules.is_scripted(item) and modules.has_forward(item))
-        missing = [(item, "forward") for item in scripted if not wrappers.wrapped_of(item).methods]
-        missing += methods.unwrapped(recording.found, recording.around, known)
+        missing = list(methods.unwrapped(recording.found, recording.around, known))
         if not missing:
             return recording
         for module, name in missing:

@@ -139,7 +139,7 @@ def _record(
     with preserving.preserved(model, arguments, training):
         args, kwargs = preserving.private_copy(arguments.args, arguments.kwargs, copied)
         try:
-            with modes.only(recorder):
+            with modes.only(recorder), unseen.watching_calls(tape):
                 result = contexts.within(context, function, *args, **kwargs)
         finally:
             recorder.undo()

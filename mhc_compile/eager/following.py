@@ -87,10 +87,8 @@ class TapeBuilder(StreamBuilder):
         if not route.steps:
             return arrived, start, start.replay
         arrived = self.follow(arrived, route.steps)
-        keeps = (
-            arrived.values is streams or all(step.kind in _KEEPS_BLOCK for step in route.steps)
-        ) and arrived.values.requires_grad
-        return arrived, start, start.replay if keeps else ()
+        keeps = arrived.values is streams or all(step.kind in _KEEPS_BLOCK for step in route.steps)
+        return arrived, start, start.replay if keeps and arrived.values.requires_grad else ()
 
 
 def is_transformed(context: Context) -> bool:
@@ -147,7 +145,7 @@ def streams_behind(tensor: Tensor, context: Context) -> StreamState | None:
     # A block that skips itself under no_grad hands back a tensor that keeps its gradient, and so must its streams.
     with torch.set_grad_enabled(torch.is_grad_enabled() or tensor.requires_grad), checkpointing.unselected():
         arrived, start, replay = TapeBuilder(history, context).arrive(history.analysis.last)
-        replay = replay if arrived.factor is None else ()
+        replay = replay if arrived.factor is None and arrived.device == tensor.device else ()
         arrived = arrived.blended().cast(start.dtype, tensor.device)
     if replay:
         start.take()
@@ -165,7 +163,7 @@ def materialize_streams(tensor: Tensor, context: Context) -> StreamState | None:
 
 
 def materialize_all(given: Any, context: Context) -> None:
-    for item in tensors.among(given):
+    for item in tensors.floats_among(given):
         materialize_streams(item, context)
 
 

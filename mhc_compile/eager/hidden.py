@@ -1,19 +1,26 @@
 """What a dry run assumes of work that shows no op: a kernel that writes through a pointer, or a scripted function.
 
-out = torch.empty_like(x)       made by no op from anything, and so taken to come from the tensors of this frame
-kernel(x.data_ptr(), out.data_ptr())
+A tensor that no op has filled is taken to come from what was at hand: its frame's tensors, or its module's arguments.
+
+    out = torch.empty_like(x)
+    kernel(x.data_ptr(), out.data_ptr())
 """
 
+import contextlib
+import functools
+import itertools
 from collections.abc import Container
 from types import FrameType
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook
 
-from mhc_compile.compat import tensors
+from mhc_compile.compat import modes, tensors
 from mhc_compile.model import mixers
 from mhc_compile.runtime import contexts
 from mhc_compile.runtime.contexts import Context
+from mhc_compile.runtime.tape import Tape
 from mhc_compile.runtime.values import Op, Value
 
 _HANDS_OUT_MEMORY = ("data_ptr", "numpy", "array", "dlpack")
@@ -30,10 +37,11 @@ class HiddenWork:
         self._written: list[tuple[Value, list[Value]]] = []
 
     def before(self, op: Op, args: Any, kwargs: Any, context: Context, frame: FrameType) -> None:
-        for tensor in tensors.among((args, kwargs)):
-            if id(tensor) not in context.tape.entries and tensor.is_floating_point():
+        for tensor in tensors.floats_among((args, kwargs)):
+            if id(tensor) not in context.tape.entries:
                 self._meet(tensor, context, frame)
-        key = tensors.storage_id(args[0]) if self._buffers and args and isinstance(args[0], Tensor) else 0
+        is_real = self._buffers and args and isinstance(args[0], Tensor) and not nn.parameter.is_lazy(args[0])
+        key = tensors.storage_id(args[0]) if is_real else 0
         if key in self._buffers and op.in_place:
             del self._buffers[key]
         elif key in self._buffers and op.name in _HANDS_OUT_MEMORY:
@@ -44,7 +52,19 @@ class HiddenWork:
             self.outsiders.append(tensor)
             if id(tensor) not in self.older:
                 given = [value for value in self._around(context, frame) if not value.is_unknown]
-                context.tape.record_unseen(tensor, given, context.call)
+                context.tape.record_unseen(tensor, [*given, *_unused(context)], context.call)
+
+    def watching_calls(self, tape: Tape) -> contextlib.AbstractContextManager[Any]:
+        if not self.older:
+            return contextlib.nullcontext()
+        return register_module_forward_hook(functools.partial(self._after_call, tape), with_kwargs=True)
+
+    def _after_call(self, tape: Tape, module: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
+        """A forward hook. It runs within the module's call, whose result may be all that shows of it."""
+        with modes.only(None):
+            if (context := contexts.current()).tape is tape and context.call.module is module:
+                made = [item for item in tensors.floats_among(result) if id(item) not in self.older]
+                tape.record_call(context.call, (args, kwargs), made, recorded=True)
 
     def after(self, op: Op, result: Any, context: Context, frame: FrameType) -> None:
         if ("empty" in op.name or "zeros" in op.name) and isinstance(result, Tensor) and result.is_floating_point():
@@ -69,6 +89,15 @@ class HiddenWork:
         )
         at_hand = [item for item in contexts.tensors_of(frame) if id(item) in known or _is_parameter(item)]
         return [context.tape.entry(item, context.call).value for item in (*at_hand, *own) if item.is_floating_point()]
+
+
+def _unused(context: Context) -> list[Value]:
+    """The results in this call that have gone, and that no op was seen to take."""
+    recent = list(
+        itertools.takewhile(lambda value: value.serial > context.call.serial, reversed(context.tape.log or ()))
+    )
+    taken = {item for value in recent for item in value.inputs}
+    return [value for value in recent if value not in taken and value.tensor and value.tensor() is None]
 
 
 def _is_parameter(tensor: Tensor) -> bool:

@@ -20,6 +20,9 @@ class Recorder(modes.Mode):
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling() or (op := values.op_of(func)).is_query:
             return func(*args, **kwargs)
+        context = contexts.innermost_set() if op.may_be_deferred and not torch.is_grad_enabled() else None
+        if context and (result := context.tape.defer(op, args, kwargs, context.call)) is not NotImplemented:
+            return result
         context = contexts.at(frame := sys._getframe(1))
         if context.function is not None:
             return self.run_inside(op, context, args, kwargs)
@@ -31,7 +34,8 @@ class Recorder(modes.Mode):
     def run_inside(self, op: Op, context: Context, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """An op in the forward of an ``autograd.Function``."""
         result = op.function(*args, **kwargs)
-        context.tape.record_inside(context.function, result)  # type: ignore[arg-type]
+        if values.changes_something(op, args, kwargs, result):
+            context.tape.record_inside(context.function, result)  # type: ignore[arg-type]
         return result
 
     def run(self, op: Op, context: Context, args: Sequence[Any], kwargs: dict[str, Any], frame: FrameType) -> Any:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from mhc_compile.compat import checkpointing, tensors
-from mhc_compile.eager import discovery, following, sites
+from mhc_compile.eager import direct, discovery, following, sites
 from mhc_compile.eager.recorder import Recorder
 from mhc_compile.eager.slices import Slice
 from mhc_compile.errors import MHCError
@@ -25,10 +25,9 @@ from mhc_compile.runtime.adds import AddInCall
 from mhc_compile.runtime.calls import Call
 from mhc_compile.runtime.contexts import Context
 from mhc_compile.runtime.matching import Match, Site, Unsearched
-from mhc_compile.runtime.tape import PendingOp, leaf
+from mhc_compile.runtime.tape import PendingOp
 from mhc_compile.runtime.values import Op, Value
 
-_WATCHES = ("requires_grad", "retain_grad", "register_hook")  # these ask for a tensor's gradient
 _COPIES = ("view_as", "view", "clone", "contiguous")  # how an autograd.Function hands its input back
 
 
@@ -37,6 +36,9 @@ class Runner(Recorder):
         tape, call = context.tape, context.call
         if op.is_layer and context.options is not None and not call.active:
             discovery.at_first_sight(context)
+        is_simple = op.is_add and not (op.in_place or kwargs or tape.format1) and [*map(type, args)] == [Tensor] * 2
+        if is_simple and (read := direct.add(args[0], args[1], context)) is not None:
+            return read
         value, operands, parents = tape.describe(op, args, kwargs, call)
         if op.is_add and (len(operands) > 1 or (operands and value.inputs[0].is_open)) and _may_hold_sites(context):
             value.position = context.position or contexts.position(frame)
@@ -44,7 +46,7 @@ class Runner(Recorder):
         elif parents and op.is_dropout and parents[0].reached:
             result = _dropout(value, operands, parents, context, args, kwargs)
         else:
-            if parents and op.name in _WATCHES and (state := following.materialize_streams(operands[0], context)):
+            if parents and op.name in values.WATCHES and (state := following.materialize_streams(operands[0], context)):
                 state.watched = True
             if tape.format1 is not None:
                 args, kwargs = tape.format1.operands(value, operands, context) or (args, kwargs)
@@ -103,9 +105,7 @@ def _add(
             history = Slice(value, parents, True, tape)
             if history.analysis.readings and (site := _place(history, context)) is not None:
                 read, state = sites.run(site, history, context, operands, example)
-                tape.sites += 1
-                context.call.outside.found_sites = True
-                tape.bind_streams(read, leaf(read), state)
+                tape.bind_site(read, state, context.call)
                 if op.in_place:
                     tape.spread_site(value, state, read)
                 return read

@@ -46,9 +46,30 @@ def _forms(name: str, rule: Rule, width: int) -> list[tuple[str, tuple[int, ...]
 
 
 def kernel_path(site: Site, context: Context, values: Tensor, *others: Tensor) -> str:
-    if is_transformed(context) or not all(map(tensors.is_concrete, (values, *others))):
+    if is_transformed(context) or not tensors.are_concrete(values, *others):
         return "definition"
     return kernels.choose(site.tuning.kernels, values.device, values.dtype)
+
+
+def write_read(
+    site: Site, context: Context, mixer: list[Tensor], replay: Sequence[Tensor], streams: Tensor, *write: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Sequence[Tensor]]:
+    """The written streams, their read, the next gates, and the recompute block that goes on from ``replay``.
+
+    ``write`` is the branch's output, the gates and any blend.
+    """
+    in_checkpoint = torch.is_grad_enabled() and checkpointing.is_inside()
+    if replay and (in_checkpoint or len(ops.each_write(replay[1:])) >= _block_length(site, streams.dtype)):
+        replay = ()
+    path = kernel_path(site, context, streams, *write, *mixer)
+    with modes.counting_edits():
+        written, read, gates, statistics = eager_ops.write_read(
+            streams, *write[:2], mixer, replay, site.rule, path, *write[2:]
+        )
+    if (observer := context.tape.observer) is not None:
+        observer.written(site, mixer, write[1], written, gates, statistics)
+    keeps = written.requires_grad and path != "definition" and not in_checkpoint
+    return written, read, gates, (*(replay or [streams]), *write) if keeps else ()
 
 
 def run(
@@ -102,21 +123,12 @@ class _SiteBuilder(TapeBuilder, SiteBuilder):
         return self._whole(read), self._whole(gates)
 
     def write_read(self, current: Streams, branch: Tensor, connection: Connection) -> tuple[Tensor, Tensor, Tensor]:
-        site, mixer, in_checkpoint = self.site, self.mixers[connection.mixer], checkpointing.is_inside()
         values, gates, branch = shards.shard_like(self.example, connection.axis, current.values, current.gates, branch)
-        blend, replay = current.blend(branch), self.replay if current is self.arrived and not in_checkpoint else ()
-        if replay and len(ops.each_write(replay[1:])) >= _block_length(site, current.dtype):
-            replay = ()
-        path = kernel_path(site, self.context, values, branch, gates, *mixer, *blend)
-        with modes.counting_edits():
-            written, read, next_gates, statistics = eager_ops.write_read(
-                values, branch, gates, mixer, replay, site.rule, path, *blend
-            )
-        if (observer := self.context.tape.observer) is not None:
-            observer.written(site, mixer, gates, written, next_gates, statistics)
-        keeps = written.requires_grad and path != "definition" and not in_checkpoint
-        self.replay = (*(replay or [values]), branch, gates, *blend) if keeps else ()
-        return written, self._whole(read), next_gates
+        mixer, replay = self.mixers[connection.mixer], self.replay if current is self.arrived else ()
+        written, read, gates, self.replay = write_read(
+            self.site, self.context, mixer, replay, values, branch, gates, *current.blend(branch)
+        )
+        return written, self._whole(read), gates
 
     def _whole(self, shard: Tensor) -> Tensor:
         is_plain = tensors.placement(self.example) is None

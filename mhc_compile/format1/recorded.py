@@ -131,7 +131,7 @@ class Early:
         if not slot.early or root.forward_pass.opening(slot.chain) or opener is None:
             return None
         tuning = (call.options or matching.NO_OPTIONS).tuning_for(plan.tuning)
-        site = Site(None, None, root, owner, number, slot, opener, plan.architecture.rule, tuning, None, None)  # type: ignore[arg-type]
+        site = Site(root, owner, number, slot, opener, plan.architecture.rule, tuning, None, None)  # type: ignore[arg-type]
         changed = list(operands)
         for index, axis in reader.axes.items():
             changed[index], gates = _read(site, operands[index], axis, context, reader.place not in self.handed)

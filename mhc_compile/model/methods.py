@@ -1,6 +1,7 @@
 """Which methods of a module may run its sites, as far as their code tells."""
 
 import dis
+import functools
 import inspect
 from collections.abc import Collection, Iterator
 from types import CodeType
@@ -8,6 +9,8 @@ from types import CodeType
 from torch import nn
 
 from mhc_compile.model.plan import plan_of
+
+_OF_EVERY_MODULE = {getattr(item, "__code__", None) for item in vars(nn.Module).values()}
 
 
 def running_sites(module: nn.Module, children: Collection[str]) -> list[str]:
@@ -25,6 +28,15 @@ def running_sites(module: nn.Module, children: Collection[str]) -> list[str]:
     for callee in found:
         found += [name for name in codes if callee in names[name] and name not in found]
     return list(dict.fromkeys(found))
+
+
+@functools.lru_cache(maxsize=1024)
+def named_by(owner: type, branch: type) -> list[str]:
+    """The branch's methods besides ``forward`` that its owner's code may call, as a decoder does a ``step``."""
+    functions = [item for base in owner.__mro__ for item in vars(base).values() if inspect.isfunction(item)]
+    codes = {getattr(inspect.unwrap(item), "__code__", item.__code__) for item in functions}
+    named = {name for code in codes - _OF_EVERY_MODULE for name in _names(code)}
+    return [name for name, code in _own_methods(branch) if name in named and code not in codes]
 
 
 def _own_methods(cls: type) -> Iterator[tuple[str, CodeType]]:

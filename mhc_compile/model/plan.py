@@ -36,8 +36,9 @@ class Slot:
     turn: int  # which of the module's calls in one pass runs it
     early: bool = False  # format 1: where it opens its chain, its branch takes the opening read, not the trunk
     waits: int | None = 0  # how many earlier adds look like it until it is seen; None in format 1
-    recorded: bool = True  # the trunk may pass through the branch, as when that starts with an in-place ReLU
+    recorded: bool | None = None  # the trunk passes through the branch, as with an in-place ReLU; None if not known
     routed: bool = False  # the branch's results are gathered into zeros, which are its result if no token goes to it
+    adds: int | None = None  # how many spell its sum; None if not known
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,11 @@ class Plan:
         return any(slot.branch != OUTSIDE for slot in self.slots)
 
     @cached_property
+    def has_simple_sums(self) -> bool:
+        """Whether each site is the first add that looks like it."""
+        return all(slot.waits == 0 for slot in self.slots)
+
+    @cached_property
     def numbers(self) -> dict[str | None, list[int]]:
         """The indices of the slots, by branch."""
         found: dict[str | None, list[int]] = {}
@@ -98,7 +104,7 @@ class Plan:
 
     @cached_property
     def recorded_branches(self) -> frozenset[str | None]:
-        return frozenset(slot.branch for slot in self.slots if slot.recorded)
+        return frozenset(slot.branch for slot in self.slots if slot.recorded is not False)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickle, (asdict(self),)

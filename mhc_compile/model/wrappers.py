@@ -22,6 +22,7 @@ from mhc_compile.pickling import stable
 
 Function = Callable[..., Any]
 
+_HOOKED = "_old_forward"  # where accelerate keeps the forward that its hook calls, and will put back
 _TAKEN_OFF = "_mhc_taken_off"  # in a module's state without its wrappers: their names
 
 
@@ -132,6 +133,8 @@ def wrap(model: nn.Module) -> None:
             branches.remember_paths(owner, plan)
             for branch, paths in branches.of(owner, plan).items():
                 recorded[branch] = recorded.get(branch, False) or not plan.recorded_branches.isdisjoint(paths)
+                for name in methods.named_by(type(owner), type(branch)):
+                    wrap_method(branch, name)
     ends = _chain_ends(model, below)
     for module in model.modules():
         own = wrapped_of(module)
@@ -171,13 +174,14 @@ def wrap_method(module: nn.Module, name: str) -> None:
     if name in wrapped.methods:
         return
     _add_handle(module)
-    inner = attributes.get(name) if name in attributes or not modules.is_scripted(module) else getattr(module, name)
+    key = _HOOKED if name == "forward" and _HOOKED in attributes else name
+    inner = attributes.get(key) if key in attributes or not modules.is_scripted(module) else getattr(module, name)
     wrapper: Any = functools.partial(entry.call, attributes[HANDLE], name, inner)
     wrapper.__name__ = name
     if not modules.is_scripted(module):  # transformers reads the signature; annotations might not pickle
         parameters = inspect.signature(getattr(module, name)).parameters.values()
         wrapper.__signature__ = inspect.Signature([item.replace(annotation=item.empty) for item in parameters])
-    attributes.update({name: wrapper, WRAPPED: replace(wrapped, methods=(*wrapped.methods, name))})
+    attributes.update({key: wrapper, WRAPPED: replace(wrapped, methods=(*wrapped.methods, name))})
 
 
 def _add_handle(module: nn.Module) -> None:

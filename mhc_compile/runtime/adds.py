@@ -93,18 +93,19 @@ def fits(seen: AddInCall, reading: Reading, plan: Plan, known: Branches, ran: in
         if newest and None in plan.numbers and source.is_layer:
             paths.append(None)
         if numbers := _numbers(plan, paths):
-            yield Fit(numbers, called, bool(proven) and newest)
+            yield Fit(
+                numbers if proven else _spelled_alike(seen, reading, plan, numbers), called, bool(proven) and newest
+            )
         elif called and not scope.is_included(plan.architecture, _outermost(seen.call), (owner, called[0].module)):
             return
         newest = newest and not source.is_layer
     if reading.is_blank and not reading.skip_is_weight:
-        yield Fit(
-            [number for number, slot in enumerate(plan.slots) if slot.routed and not ran >> number & 1], [], False
-        )
+        routed = [number for number, slot in enumerate(plan.slots) if slot.routed and not ran >> number & 1]
+        yield Fit(_spelled_alike(seen, reading, plan, routed), [], False)
     if not reading.skip_is_weight and seen.history.has_unknown(reading):
         paths = [path for branch, named in known.items() if has_run(branch, seen.call) for path in named]
         due = (path for path in paths if not any(ran >> number & 1 for number in plan.numbers[path]))
-        yield Fit(_numbers(plan, list(due)), [], False)
+        yield Fit(_spelled_alike(seen, reading, plan, _numbers(plan, list(due))), [], False)
 
 
 def has_run(branch: nn.Module, call: Call) -> bool:
@@ -116,6 +117,13 @@ def _numbers(plan: Plan, paths: list[str | None]) -> list[int]:
     if len(paths) == 1:
         return plan.numbers.get(paths[0], [])
     return sorted({number for path in paths for number in plan.numbers.get(path, ())})
+
+
+def _spelled_alike(seen: AddInCall, reading: Reading, plan: Plan, numbers: list[int]) -> list[int]:
+    """Where no op leads from the skip to the branch, only the slot can tell which part of a sum is the skip."""
+    count = len(reading.split.adds)
+    accepted = (count, None) if all(len(other.split.adds) == count for other in seen.readings) else (count,)
+    return [number for number in numbers if plan.slots[number].adds in accepted]
 
 
 def _parts_of_branches(known: Branches, called: list[Call], history: History, layer: Source) -> list[str | None]:

@@ -41,10 +41,8 @@ _NEXT, _OUT_OF_ORDER, _OPENS_AGAIN, _OPENS_LATE, _OPENS_LATE_AGAIN = range(5)
 
 
 class Site(NamedTuple):
-    """An add that is matched with a slot, in this call."""
+    """A slot that runs in this call, and the add that is matched with it."""
 
-    seen: AddInCall
-    reading: Reading
     root: Call  # the one that counts as the forward pass
     owner: nn.Module
     number: int  # of its slot
@@ -54,6 +52,8 @@ class Site(NamedTuple):
     tuning: Tuning
     arriving: ChainPosition | None  # where it continues one
     leaving: ChainPosition
+    seen: AddInCall = None  # type: ignore[assignment]  # these two are left out where no graph is at hand
+    reading: Reading = None  # type: ignore[assignment]
 
     @property
     def add(self) -> fx.Node:
@@ -88,8 +88,7 @@ class Match:
         self.declined: list[tuple[AddInCall, str]] = []
         self._forks: dict[Call, ForwardPass] | None = {} if tentative else None
 
-    def plan(self, module: nn.Module | None) -> Plan | None:
-        return plan_of(module)
+    plan = staticmethod(plan_of)
 
     def branches(self, call: Call, plan: Plan) -> Branches:
         return call.branches(plan)
@@ -242,17 +241,17 @@ class Match:
         arriving: ChainPosition | None,
         called: list[Call],
     ) -> Site:
-        plan, options, state = self.plan(owner), seen.options or NO_OPTIONS, self.forward_pass(root)
+        plan, state = self.plan(owner), self.forward_pass(root)
         assert plan is not None
-        slot, rule = plan.slots[number], options.architecture_for(plan.architecture).rule
+        slot, rule = plan.slots[number], (seen.options or NO_OPTIONS).architecture_for(plan.architecture).rule
         shape, opener = nodes.shape(seen.add), None
         if len(shape) < -slot.axis or shape[slot.axis] != slot.width:
             fail(seen, owner, f"its mixers are for {slot.width} channels, but the trunk has shape {shape}")
-        if arriving is not None:
-            _check_link(seen, owner, slot, rule, arriving)
-        else:
+        if arriving is None:
             own = plan.openings.get(number)
             opener = (owner, own) if own else self.opener(root.module, slot.chain)
+        elif (fault := _link_fault(slot, rule, arriving)) is not None:
+            fail(seen, owner, fault)
         opening = next(serials) if arriving is None else arriving.opening
         if arriving is None or (arriving.root != root.serial and state.opening(slot.chain) is None):
             calls = frozenset([call.serial for call in (*seen.call.path, *called[:1])])
@@ -260,20 +259,30 @@ class Match:
         state.note_site(seen.call, owner, number, opening, slot.chain, slot.position)
         if len(reading.split.adds) > 1:
             state.note_displaced(seen.call, None)  # that was the start of this sum
-        leaving = ChainPosition(
-            slot.chain,
-            slot.position,
-            slot.axis,
-            slot.width,
-            rule,
-            root.serial,
-            opening,
-            next(serials),
-            in_whole_pass=scope.is_root(root.module),
-            may_continue_outside=root is seen.call and root.attached_during_call,
+        tuning, leaving = (
+            (seen.options or NO_OPTIONS).tuning_for(plan.tuning),
+            _after(slot, rule, root, seen.call, opening),
         )
-        tuning = options.tuning_for(plan.tuning)
-        return Site(seen, reading, root, owner, number, slot, opener, rule, tuning, arriving, leaving)
+        return Site(root, owner, number, slot, opener, rule, tuning, arriving, leaving, seen, reading)
+
+    def take_next(self, call: Call, options: Options | None, branch: nn.Module, arriving: ChainPosition) -> Site | None:
+        """The site of a simple sum around this branch, if it is the chain's next in a pass that is under way."""
+        root, owner, plan = self.root(call), call.module, self.plan(call.module)
+        assert owner is not None and plan is not None
+        paths = self.branches(call, plan).get(branch, ())
+        if len(paths) != 1 or arriving.root != root.serial or self.is_off(owner) or self.is_off(root.module):
+            return None
+        state, options = self.forward_pass(root), options or NO_OPTIONS
+        used, rule = state.used(arriving.opening, owner), options.architecture_for(plan.architecture).rule
+        number = next((item for item in plan.numbers[paths[0]] if not used >> item & 1), None)
+        if number is None:
+            return None
+        slot = plan.slots[number]
+        if slot.chain != arriving.chain or slot.position <= arriving.position or _link_fault(slot, rule, arriving):
+            return None
+        state.note_site(call, owner, number, arriving.opening, slot.chain, slot.position)
+        leaving = _after(slot, rule, root, call, arriving.opening)
+        return Site(root, owner, number, slot, None, rule, options.tuning_for(plan.tuning), arriving, leaving)
 
     def unplanned(
         self, seen: AddInCall, owner: nn.Module, root: Call, missed: tuple[Reading, Fit] | None
@@ -454,9 +463,14 @@ def _fail_unlinked(seen: AddInCall, owner: nn.Module) -> NoReturn:
     fail(seen, owner, cause, fix)
 
 
-def _check_link(seen: AddInCall, owner: nn.Module, slot: Slot, rule: Rule, arriving: ChainPosition) -> None:
+def _link_fault(slot: Slot, rule: Rule, arriving: ChainPosition) -> str | None:
     if (arriving.axis, arriving.width, arriving.rule) != (slot.axis, slot.width, rule):
-        fail(seen, owner, "the streams that reach it have another layout than the plan says")
+        return "the streams that reach it have another layout than the plan says"
     if slot.trunk and "norm" in slot.trunk and slot.position == arriving.position + 1 and "norm" not in arriving.kinds:
-        cause = "the plan has a norm on the trunk before it, and this call has none, or has a graph break inside it"
-        fail(seen, owner, cause)
+        return "the plan has a norm on the trunk before it, and this call has none, or has a graph break inside it"
+    return None
+
+
+def _after(slot: Slot, rule: Rule, root: Call, call: Call, opening: int) -> ChainPosition:
+    place = slot.chain, slot.position, slot.axis, slot.width, rule, root.serial, opening, next(serials)
+    return ChainPosition(*place, frozenset(), scope.is_root(root.module), root is call and root.attached_during_call)

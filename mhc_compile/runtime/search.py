@@ -35,7 +35,7 @@ class _Draft(Match):
         super().__init__(tentative=True)
         self.plans = plans
 
-    def plan(self, module: nn.Module | None) -> Plan | None:
+    def plan(self, module: nn.Module | None) -> Plan | None:  # type: ignore[override]
         return self.plans.get(module) or plan_of(module)  # type: ignore[arg-type]
 
 
@@ -160,6 +160,7 @@ class Search(_Draft):
             turn=plan.slots[ran.bit_length() - 1].turn if in_same_call else self._turns.get((root, owner), 0),
             recorded=False,
             routed=reading.has_zeros and _gathers(seen, reading),
+            adds=len(reading.split.adds),
         )
         self._put(owner, replace(plan, slots=(*plan.slots, slot), methods=methods), root, seen)
         if owner in self._branches and slot.branch not in plan.numbers:

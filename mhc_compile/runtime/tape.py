@@ -19,6 +19,7 @@ from mhc_compile.errors import MHCError
 from mhc_compile.passes import nodes
 from mhc_compile.runtime import states, values
 from mhc_compile.runtime.calls import Call
+from mhc_compile.runtime.deferred import Deferred, DeferredCall
 from mhc_compile.runtime.states import StreamState
 from mhc_compile.runtime.values import INPUT, UNSEEN, Op, Value
 
@@ -26,18 +27,17 @@ _EDITED, _SAME, _ITEM = map(values.op_of, (nodes.edited, nodes.same, operator.ge
 
 
 class PendingOp:
-    __slots__ = ("grad", "lost", "mask", "operands", "parents", "reached", "state", "value", "versions")
+    state: StreamState | None = None  # where the streams have been brought up to here
+    mask: Tensor | None = None  # of a dropout
+    lost: str | None = None  # what has parted the tensor from its streams
 
     def __init__(
         self, value: Value, operands: Sequence[Tensor | None] = (), parents: Sequence["PendingOp"] = ()
     ) -> None:
         self.value, self.operands, self.parents = value, operands, parents
-        self.versions = [None if item is None else tensors.version(item) for item in operands]
+        self.versions = [None if item is None else tensors.version(item) for item in operands] if operands else []
         self.reached = bool(parents)  # streams may reach it; otherwise it is a sum that may yet open a chain
         self.grad = torch.is_grad_enabled()
-        self.state: StreamState | None = None  # where the streams have been brought up to here
-        self.mask: Tensor | None = None  # of a dropout
-        self.lost: str | None = None  # what has parted the tensor from its streams
 
     def operand(self, index: int) -> Tensor | None:
         tensor = self.operands[index]
@@ -60,6 +60,7 @@ class Tape:
     watched: bool | None = None  # whether the model has hooks, once that is known
     transformed: bool | None = None  # in a recomputation: whether the forward ran on ATen ops, which it must repeat
     log: list[Value] | None = None  # every value, in a dry run
+    deferred: Deferred | None = None
     format1: Any = None  # the format1.recorded.Early of a pass that has such chains
 
     def __init__(self, observer: Any = None) -> None:
@@ -77,6 +78,8 @@ class Tape:
         return [(key, entry, tensor) for key, entry in entries if (tensor := entry.tensor()) is not None]
 
     def bind(self, tensor: Tensor, value: Value, pending: PendingOp | None = None) -> Entry:
+        if self.deferred is not None:
+            self._catch_up()
         key, entries = id(tensor), self.entries
         value.tensor, reference = weakref.ref(tensor), weakref.ref(tensor, functools.partial(entries.pop, key))
         entry = entries[key] = Entry(reference, value, pending, None if pending is None else tensors.version(tensor))
@@ -87,9 +90,17 @@ class Tape:
         pending.state, pending.reached = streams, True
         return self.bind(tensor, value, pending)
 
+    def bind_site(self, read: Tensor, streams: StreamState, call: Call) -> None:
+        self.sites += 1
+        call.outside.found_sites = True
+        self.bind_streams(read, leaf(read), streams)
+
     def entry(self, tensor: Tensor, call: Call) -> Entry:
         found = self.entries.get(id(tensor))
         if found is None or found.tensor() is not tensor:
+            if self.deferred is not None:
+                self._catch_up()
+                return self.entry(tensor, call)
             found = self._meet(tensor, call)
         for began, used in self.checkpoints:
             if found.value.serial < began and not found.value.static:
@@ -157,6 +168,8 @@ class Tape:
         self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], call: Call
     ) -> tuple[Value, list[Tensor], list[PendingOp]]:
         """The value of an op, its tensor operands, and what is held of those that streams may reach."""
+        if self.deferred is not None:
+            self._catch_up()
         operands: list[Tensor] = []
         frozen = values.freeze(args, operands), values.freeze(kwargs.items(), operands) if kwargs else ()
         entries = [self.entry(operand, call) for operand in operands]
@@ -191,6 +204,26 @@ class Tape:
         if target is not None:
             self._spread_edit(value, pending, target, result is None)
         return pending
+
+    def defer(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], call: Call) -> Any:
+        """Run an op and put off its record. Returns NotImplemented, and does neither, if it cannot wait."""
+        if not args:
+            return NotImplemented
+        if (deferred := self.deferred) is None:
+            entry = self.entries.get(id(args[0]))
+            if not (entry and entry.pending and entry.pending.state and type(args[0]) is Tensor) or self.format1:
+                return NotImplemented
+            deferred = Deferred(args[0])
+        if not deferred.admits(op, args, kwargs):
+            return NotImplemented
+        result = op.function(*args, **kwargs)
+        if type(result) is not Tensor:
+            if values.changes_something(op, args, kwargs, result):
+                self.record(*self.describe(op, args, kwargs, call), result)
+        elif result is not args[0] and id(result) not in deferred.tensors:
+            self.deferred, deferred.tensors[id(result)] = deferred, result
+            deferred.ops.append((op, args, kwargs, call, tensors.version(result)))
+        return result
 
     def _derive(self, op: Op, args: tuple[Any, ...], inputs: list[Value], example: Tensor | None, call: Call) -> Value:
         value = Value(op, args, (), inputs, example, call)
@@ -243,24 +276,56 @@ class Tape:
 
     def record_inputs(self, given: Any, call: Call) -> None:
         """A call's arguments are older than all that it runs."""
-        for tensor in tensors.among(given):
-            if tensor.is_floating_point():
-                self.entry(tensor, call).value.is_unknown = False
+        for tensor in tensors.floats_among(given):
+            self.entry(tensor, call).value.is_unknown = False
 
     def record_call(self, call: Call, given: Any, result: Any, recorded: bool) -> None:
         """What a call has made where no op was seen depends on all that it was given."""
-        assert call.module is not None
-        inputs, history = tensors.among(given), None
-        for tensor in tensors.among(result):
-            if not tensor.is_floating_point() or any([tensor is item for item in inputs]):
+        inputs, outputs = tensors.floats_among(given), []
+        for tensor in tensors.floats_among(result):
+            known = self.entries.get(id(tensor))
+            if id(tensor) in map(id, inputs):
                 continue
-            if id(tensor) in self.entries or (recorded and not self.entry(tensor, call).value.is_unknown):
-                continue
-            history = history or [self.entry(item, call).value for item in inputs if item.is_floating_point()]
-            is_layer = self.log is None or any(weight.ndim > 1 for weight in call.module.parameters())
-            value = self.record_unseen(tensor, history, call)
-            value.is_layer = value.is_branch = is_layer
-            call.note_layer()
+            if not recorded:  # a graph inside the call may have put its result on the tape
+                is_new = known is None or (known.value.serial > call.serial and known.pending is None)
+            else:
+                is_new = known is None and self.entry(tensor, call).value.is_unknown
+            if is_new:
+                outputs.append(weakref.ref(tensor))
+        if not outputs:
+            return
+        call.note_layer()
+        waiting = self.deferred.tensors.keys() & map(id, inputs) if self.deferred else set()
+        made = DeferredCall(
+            call, [self.entry(item, call).value for item in inputs if id(item) not in waiting], waiting, outputs
+        )
+        if self.deferred is None:
+            self._record_outputs(made, inputs)
+        else:
+            self.deferred.calls.append(made)
+
+    def _record_outputs(self, made: DeferredCall, live: Sequence[Tensor]) -> None:
+        call, inputs, deferred_inputs, outputs = made
+        inputs += [self.entry(tensor, call).value for tensor in live if id(tensor) in deferred_inputs]
+        is_layer = self.log is None or any(weight.ndim > 1 for weight in call.module.parameters())  # type: ignore[union-attr]
+        for reference in outputs:
+            if (tensor := reference()) is not None:
+                value = self.record_unseen(tensor, inputs, call)
+                value.is_layer = value.is_branch = is_layer
+
+    def _catch_up(self) -> None:
+        """Record what was deferred. The ops come first, since none of them depends on a call."""
+        deferred, self.deferred = self.deferred, None
+        assert deferred is not None
+        live = [deferred.hidden]
+        for result, (op, args, kwargs, call, version) in deferred.take_ops():
+            live.append(result)
+            if (pending := self.record(*self.describe(op, args, kwargs, call), result)) is not None:
+                pending.grad = False
+            if tensors.version(result) != version:
+                self._lose(result, states.EDITED)
+        for made in deferred.calls:
+            self._record_outputs(made, live)
 
     def replace(self, tensor: Tensor, call: Call) -> None:
         """After an assignment to its ``data``, a tensor has other values, and no streams."""

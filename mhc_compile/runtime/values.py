@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import CodeType
@@ -17,6 +18,7 @@ from mhc_compile.runtime.calls import Call, serials
 
 Position = tuple[tuple[CodeType, int] | nodes.Line, ...]  # source lines, outermost first
 
+WATCHES = ("requires_grad", "retain_grad", "register_hook")  # these ask for a tensor's gradient
 _TENSOR_ATTRIBUTES = ("T", "mT", "H", "mH", "data", "real", "imag")
 _QUERY = re.compile(r"size|dim|ndimension|numel|stride|len|item|tolist|hash|is_[a-z_]+|_?set_grad_enabled")
 
@@ -34,6 +36,7 @@ class Op(NamedTuple):
     is_layer: bool
     is_dropout: bool
     may_be_step: bool
+    may_be_deferred: bool
     sets_data: bool  # it is an assignment to a tensor's data attribute
     is_query: bool  # it only asks about a tensor
 
@@ -53,20 +56,9 @@ def op_of(function: Any) -> Op:
     is_query = attribute not in _TENSOR_ATTRIBUTES if attribute else _QUERY.fullmatch(name) is not None
     is_dropout = trunk.DROPOUT.fullmatch(name) is not None
     sets_data = spelled == "__set__" and function.__self__.__name__ == "data"
-    return Op(
-        function,
-        kind,
-        target,
-        name,
-        attribute,
-        in_place,
-        is_add,
-        is_layer,
-        is_dropout,
-        may_be_step,
-        sets_data,
-        is_query,
-    )
+    may_be_deferred = may_be_step and not (in_place or is_dropout or sets_data or name in (*WATCHES, "view_as"))
+    flags = in_place, is_add, is_layer, is_dropout, may_be_step, may_be_deferred, sets_data, is_query
+    return Op(function, kind, target, name, attribute, *flags)
 
 
 def changes_something(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> bool:
@@ -79,15 +71,21 @@ def changes_something(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], re
 
 
 UNSEEN = op_of(nodes.unseen)
+_FLOOR = operator.attrgetter("floor")
 
 
 class Value:
     """One tensor as one op left it. A leaf has no op: it came from outside, or is a site's result."""
 
-    __slots__ = (
-        *("op", "args", "kwargs", "inputs", "call", "position", "serial", "floor", "static", "is_layer", "is_open"),
-        *("shape", "dtype", "device", "requires_grad", "spread", "tensor", "key", "is_unknown", "is_branch"),
-    )
+    position: Position = ()  # of an add
+    static = False  # a parameter or buffer
+    is_layer: bool | None = None  # where the op does not tell
+    is_branch = False  # it stands for a whole call that was not recorded
+    is_open = False  # a sum that a further summand may yet make a site
+    is_unknown = False  # a leaf that may have been made during the pass, where no op could be seen
+    tensor: Callable[[], Tensor | None] | None = None  # a weak reference
+    shape: Sequence[Any] | None = None  # None for several results, or none
+    key: Any = None
 
     def __init__(
         self,
@@ -99,20 +97,9 @@ class Value:
         call: Call | None,
     ) -> None:
         self.op, self.args, self.kwargs, self.inputs, self.call = op, args, kwargs, inputs, call
-        self.position: Position = ()  # of an add
-        self.static = False  # a parameter or buffer
-        self.is_layer: bool | None = None  # where the op does not tell
-        self.is_branch = False  # it stands for a whole call that was not recorded
-        self.is_open = False  # a sum that a further summand may yet make a site
-        self.is_unknown = False  # a leaf that may have been made during the pass, where no op could be seen
-        self.tensor: Callable[[], Tensor | None] | None = None  # a weak reference
-        self.key: Any = None
         self.serial = next(serials)
         # The oldest value that trunk ops could lead from. An add's verdict depends on nothing older.
-        self.floor: float = self.serial
-        if op is not None and op.may_be_step:
-            self.floor = min([item.floor for item in inputs]) if inputs else math.inf
-        self.shape: Sequence[Any] | None = None  # None for several results, or none
+        self.floor: float = min(map(_FLOOR, inputs), default=math.inf) if op and op.may_be_step else self.serial
         if example is not None:
             self.describe(example)
 
@@ -164,7 +151,7 @@ class _Constant:
 
 
 INPUT = object()  # in frozen arguments: the next tensor
-_PLAIN = frozenset({int, float, bool, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format})
+PLAIN = frozenset({int, float, bool, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format})
 
 
 def freeze(items: Any, found: list[Tensor]) -> tuple[Any, ...]:
@@ -172,7 +159,7 @@ def freeze(items: Any, found: list[Tensor]) -> tuple[Any, ...]:
     frozen = []
     for item in items:
         kind = type(item)
-        if kind in _PLAIN:
+        if kind in PLAIN:
             frozen.append(item)
         elif isinstance(item, Tensor):
             found.append(item)

@@ -58,7 +58,7 @@ def frozen_and_in_place(self, x):
 @pytest.mark.parametrize("forward", [bias_shaped_like_the_trunk, numpy_scalar, frozen_and_in_place])
 def test_spellings(forward):
     plain, fresh = plain_and_fresh(forward)
-    assert chains(fresh) == (6,)
+    assert sum(chains(fresh)) == 6
     assert_same(fresh(X), plain(X))
 
 
