@@ -3,19 +3,18 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from mhc_compile import backend as _backend  # noqa: F401  (eager calls of a loaded model need it)
 from mhc_compile import integrations as _integrations
 from mhc_compile import legacy as _legacy
-from mhc_compile.api import disabled, initialize, prepare, remove, streams_of
 from mhc_compile.checkpoint.loading import load
 from mhc_compile.checkpoint.saving import save
-from mhc_compile.distributed.stages import Stage
 from mhc_compile.errors import MHCError, MHCWarning
-from mhc_compile.layer import HyperConnection
 from mhc_compile.model.mixers import named_parameters
 from mhc_compile.optim.groups import param_groups
 
 if TYPE_CHECKING:
+    from mhc_compile.api import disabled, initialize, prepare, remove, streams_of
+    from mhc_compile.distributed.stages import Stage
+    from mhc_compile.layer import HyperConnection
     from mhc_compile.tools.compare import Comparison, compare
     from mhc_compile.tools.diagnosis import Diagnosis, diagnose
     from mhc_compile.tools.measure import Benchmark, benchmark
@@ -45,23 +44,23 @@ __all__ = [
     "streams_of",
 ]
 
-# These draw tables and pages, which a training run need not import.
+# These import Dynamo, which takes over a second, and which a program without mixers may never need.
 _AT_FIRST_USE = {
-    "Benchmark": "tools.measure",
-    "benchmark": "tools.measure",
-    "Comparison": "tools.compare",
-    "compare": "tools.compare",
-    "Diagnosis": "tools.diagnosis",
-    "diagnose": "tools.diagnosis",
-    "Report": "tools.report",
-    "explain": "tools.report",
+    **dict.fromkeys(("disabled", "initialize", "prepare", "remove", "streams_of"), "api"),
+    **dict.fromkeys(("Benchmark", "benchmark"), "tools.measure"),
+    **dict.fromkeys(("Comparison", "compare"), "tools.compare"),
+    **dict.fromkeys(("Diagnosis", "diagnose"), "tools.diagnosis"),
+    **dict.fromkeys(("Report", "explain"), "tools.report"),
+    "HyperConnection": "layer",
+    "Stage": "distributed.stages",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in _AT_FIRST_USE:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_AT_FIRST_USE[name]}"), name)
+    globals()[name] = getattr(importlib.import_module(f"{__name__}.{_AT_FIRST_USE[name]}"), name)
+    return globals()[name]
 
 
 def __dir__() -> list[str]:

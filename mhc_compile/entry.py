@@ -17,12 +17,12 @@ from mhc_compile.compat import frames, modes, patches
 from mhc_compile.compat.dynamo import comptime, mark_module_call
 from mhc_compile.compat.frames import set_eval_frame
 from mhc_compile.distributed import ranks
-from mhc_compile.eager import checkpoints, following, methods, taps
+from mhc_compile.eager import checkpoints, discovery, following, methods, taps
 from mhc_compile.eager.runner import RUNNER
 from mhc_compile.errors import MHCError
 from mhc_compile.format1 import recorded
 from mhc_compile.model import wrappers
-from mhc_compile.model.plan import plan_of
+from mhc_compile.model.plan import ASKED, plan_of
 from mhc_compile.model.wrappers import Handle, Wrapped, wrapped_of
 from mhc_compile.runtime import contexts, states
 from mhc_compile.runtime.calls import serials
@@ -55,6 +55,10 @@ def call(handle: Handle, name: str, inner: Function | None, /, *args: Any, **kwa
             result = run(context, paused)
             context.tape.record_call(context.call, (args, kwargs), result, recorded=True)
             return result
+        if ASKED in module.__dict__ and not modes.is_transformed() and context.tape.observer is None:
+            discovery.before_call(context, discovery.when_asked)
+            if not (wrapped := wrapped_of(module)).around_sites:
+                return run(context, paused or (RUNNER, 0))
         if wrapped.is_branch and name == "forward":
             return _branch(handle, wrapped, arguments, run, context, paused)
         return _around_sites(wrapped, arguments, run, context, paused) if wrapped.around_sites else run(context, paused)

@@ -13,7 +13,6 @@ from typing import Any
 
 from torch import nn
 
-from mhc_compile import entry
 from mhc_compile.adapters import owners, switches
 from mhc_compile.compat import modules
 from mhc_compile.definition import Rule
@@ -41,7 +40,8 @@ class _Slot1:
 
 def _wrapper(module: nn.Module, name: str, inner: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> Any:
     """It is only called where another library's wrapper lies around it."""
-    return entry.call(vars(module).get(HANDLE) or Handle(module), name, inner, *args, **kwargs)
+    handle = vars(module).get(HANDLE) or Handle(module)
+    return handle.call(handle, name, inner, *args, **kwargs)
 
 
 def _guard(module: nn.Module, name: str, /, *args: Any, **kwargs: Any) -> Any:

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from mhc_compile.compat import inductor
 from mhc_compile.definition import MIXINGS, Rule
 from mhc_compile.errors import MHCError
 from mhc_compile.kernels import PATHS
@@ -92,6 +91,8 @@ class Options:
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "Options":
+        from mhc_compile.compat import inductor  # slow to import
+
         others = {name: value for name, value in given.items() if name not in (*_ARCHITECTURE, *_TUNING, "mode")}
         known = inductor.option_names() if others else ()
         for name in others:

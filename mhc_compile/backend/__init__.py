@@ -1,22 +1,26 @@
 """The ``torch.compile`` backend, and what gives any other backend the rewritten graphs of a model with mixers."""
 
+import contextlib
 import functools
 import warnings
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
-from torch import fx
+from torch import fx, nn
 
+from mhc_compile import entry
 from mhc_compile.backend.compilation import Compilation, Compiler
 from mhc_compile.compat import dynamo, frames, inductor, modes, patches
 from mhc_compile.eager import discovery
 from mhc_compile.eager.runner import RUNNER
 from mhc_compile.errors import MHCError, MHCWarning
+from mhc_compile.model import scope, wrappers
 from mhc_compile.options import Options
 from mhc_compile.runtime import contexts
-from mhc_compile.runtime.contexts import Context
+
+__all__ = ["backend", "entry"]
 
 _warned: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -47,37 +51,36 @@ def _parse(keywords: Mapping[str, Any]) -> Options:
     return Options.parse({"mode": keywords.get("mode"), **(keywords.get("options") or {})})
 
 
-def _recorded(keywords: Mapping[str, Any]) -> Callable[[FrameType], Callable[[], object]]:
-    """The recorder is on beneath each compiled call, and runs whatever Dynamo leaves out."""
+@contextlib.contextmanager
+def _compiling(model: Any, keywords: Mapping[str, Any]) -> Iterator[Callable[[FrameType], object]]:
     options = functools.cache(lambda: _parse(keywords))
-
-    def enter(frame: FrameType) -> Callable[[], object]:
-        context, leave = contexts.enter_compiled(frame, options())
-        paused = modes.pause()
-        try:
-            _discover(context)
-        except BaseException:
-            leave()
-            raise
-        finally:
-            modes.resume(paused)
-        if paused is not None:
-            return leave
-        modes.push(RUNNER)
-        return lambda: (modes.pause(), leave())
-
-    return enter
+    if getattr(model, "__name__", "forward") != "forward" and model.__name__ in frames.WHOLE_CALLS:
+        model = getattr(model, "__self__", None)  # as in model.compile()
+    if isinstance(model, nn.Module):
+        wrappers.stop_waiting(model)  # torch looks at its forward
+    yield lambda frame: _enter(frame, options())
+    with contextlib.suppress(MHCError):  # the call reports a bad option
+        if isinstance(model, nn.Module) and model not in scope.searched and options().architecture.get("streams") != 1:
+            wrappers.await_first_call(model, options())
 
 
-def _discover(context: Context) -> None:
-    """Search a new model before Dynamo traces it. If it cannot be run for that, its graph may still show the sites."""
+def _enter(frame: FrameType, options: Options) -> Callable[[], object]:
+    """The recorder is on beneath each compiled call, and runs whatever Dynamo leaves out."""
+    context, leave = contexts.enter_compiled(frame, options)
+    paused = modes.pause()
     try:
-        discovery.at_first_sight(context)
-    except MHCError as error:
-        if error.__cause__ is None:
-            raise
-    if context.arguments is not None:
-        context.tape.record_inputs(context.arguments[1:], context.call)
+        discovery.before_call(context, discovery.at_first_sight)
+        if context.arguments is not None:
+            context.tape.record_inputs(context.arguments[1:], context.call)
+    except BaseException:
+        leave()
+        raise
+    finally:
+        modes.resume(paused)
+    if paused is not None:
+        return leave
+    modes.push(RUNNER)
+    return lambda: (modes.pause(), leave())
 
 
 def _before(other: Compiler) -> Compiler:
@@ -108,7 +111,7 @@ def _warn(outside: Mapping[str, Any], subject: Any) -> None:
 
 
 frames.never_compile(_warn, nor_callees=True)
-patches.around_compiled_calls(backend, _recorded)
+patches.around_compiling(backend, _compiling)
 patches.before_other_backends(backend, _before)
 patches.trace_past_our_mode()
 patches.trace_checkpoints_with_side_effects((backend, without_compiler))

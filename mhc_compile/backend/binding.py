@@ -64,7 +64,7 @@ class Binding(GraphMatch):
         return self.context_at(self.captured.paths[node]).call
 
     def options(self, call: Call) -> Options | None:
-        return self.context.options
+        return self.context.options or call.options
 
     def _peek(self, node: fx.Node) -> tuple[ChainPosition, StreamState] | str | None:
         if node not in self._peeked:

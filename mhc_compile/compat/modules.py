@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import jit, nn
-from torch._dynamo import OptimizedModule
 from torch.nn.modules import module as base
 
 _WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
@@ -15,7 +14,7 @@ SCRIPTABLE = "__prepare_scriptable__"  # the method that gives torch.jit.script 
 
 def unwrap(module: Any) -> Any:
     """The module that ``torch.compile`` was given."""
-    while isinstance(module, OptimizedModule):
+    while hasattr(type(module), "_opt_mod_attributes"):  # its class, without importing Dynamo
         module = module._orig_mod
     return module
 

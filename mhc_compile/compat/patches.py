@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping
-from types import FrameType
+from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import nn
@@ -18,18 +18,20 @@ from mhc_compile.compat import dynamo, modes
 Backend = Callable[..., Any]
 
 
-def around_compiled_calls(backend: Backend, hook: Callable[[Mapping[str, Any]], Callable[[FrameType], Any]]) -> None:
-    """``hook(keywords)`` is called by ``torch.compile(..., backend)``, and returns a function that runs as each call
-    starts. That function gets the call's frame, and returns one that runs as the call ends."""
-    build = eval_frame._TorchDynamoContext.__init__
+def around_compiling(backend: Backend, hook: Callable[[Any, Mapping[str, Any]], AbstractContextManager[Any]]) -> None:
+    """``torch.compile(model, backend)`` runs inside ``hook(model, keywords)``, which gives a function that runs as each
+    call starts. That function gets the call's frame, and returns one that runs as the call ends."""
+    apply = eval_frame._TorchDynamoContext.__call__
 
-    def initialise(self: Any, *args: Any, **kwargs: Any) -> None:
-        build(self, *args, **kwargs)
-        if dynamo.innermost(self.callback) is backend:
-            enter = hook(dynamo.backend_keywords(self.callback))
+    def call(self: Any, model: Any) -> Any:
+        if dynamo.innermost(self.callback) is not backend or getattr(self, "mhc_applied", False):
+            return apply(self, model)  # for a module, the same object goes on to compile its call
+        with hook(model, dynamo.backend_keywords(self.callback)) as enter:
+            self.mhc_applied = True
             self.enter_exit_hooks.insert(0, lambda: enter(sys._getframe(1)))
+            return apply(self, model)
 
-    eval_frame._TorchDynamoContext.__init__ = initialise  # type: ignore[method-assign]
+    eval_frame._TorchDynamoContext.__call__ = call  # type: ignore[assignment, method-assign]
 
 
 def _has_mixers(output: Any) -> bool:

@@ -10,7 +10,7 @@ from mhc_compile.eager import dry_run, following, methods
 from mhc_compile.eager.dry_run import RecordedMatch, Recording
 from mhc_compile.errors import MHCError
 from mhc_compile.model import attach, scope, undo, wrappers
-from mhc_compile.model.plan import COVERED, WRAPPED, plan_of
+from mhc_compile.model.plan import ASKED, COVERED, WRAPPED, plan_of
 from mhc_compile.optim import optimizers
 from mhc_compile.options import Options
 from mhc_compile.runtime import contexts, search
@@ -92,6 +92,9 @@ def discover_sites(
 ) -> Search:
     """Search dry runs: in eval mode, where LayerDrop hides nothing, and in train mode if that may show more."""
     searches, ran, is_module = [], set(), isinstance(model, nn.Module)
+    if is_module and any(ASKED in vars(module) for module in model.modules()):
+        change.protect(model)
+        wrappers.stop_waiting(model)
     for training in (False, True):
         try:
             recording = _record(model, arguments, options, training, change, position_of)
@@ -159,6 +162,25 @@ def at_first_sight(context: Context) -> bool:
     if any(map(plan_of, first.module.modules())) or search.is_distributed(context.call):  # type: ignore[union-attr]
         return False
     return during(first, context)
+
+
+def before_call(context: Context, search: Callable[[Context], object]) -> None:
+    """Search a new model as its call begins. If it cannot be run for that, the call itself may still show the sites."""
+    if (module := context.call.module) is not None and ASKED in vars(module) and context.tape.observer is None:
+        wrappers.stop_waiting(module)
+    try:
+        search(context)
+    except MHCError as error:
+        if error.__cause__ is None:
+            raise
+
+
+def when_asked(context: Context) -> None:
+    """Search a model that was given to ``torch.compile``, or a part of it, in a call that bypasses that."""
+    call = context.call
+    if call.is_pass and not call.searched and not any(map(plan_of, call.module.modules())):  # type: ignore[union-attr]
+        call.searched = True
+        during(call, context)
 
 
 def search_for(seen: AddInCall, root: Call, context: Context) -> None:

@@ -16,6 +16,7 @@ PLAN_KEY, FORMAT_KEY = "mhc_plan", "mhc_format"  # both the module's attributes 
 COVERED = "_mhc_covered"  # an attribute of a module that has been searched for sites, so that its plan is final
 WRAPPED = "_mhc_wrapped"  # an attribute of a module whose methods have wrappers
 HANDLE = "_mhc_handle"  # and the wrappers' way to that module
+ASKED = "_mhc_asked"  # an attribute of a module that awaits its first call: the options that torch.compile was given
 PLANNED_AS = "_mhc_planned_as"  # an attribute of a branch in a list: the paths of all such branches, and its own
 REMOVED = ".."  # the branch of a site whose layer had been deleted when the plan was stored
 OUTSIDE = "."  # the branch of a site whose add lies in a plain function: the owner is the branch itself

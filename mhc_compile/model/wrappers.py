@@ -17,7 +17,8 @@ from torch import nn
 from mhc_compile.compat import modules
 from mhc_compile.errors import MHCError
 from mhc_compile.model import branches, methods, scope
-from mhc_compile.model.plan import HANDLE, WRAPPED, Plan, plan_of
+from mhc_compile.model.plan import ASKED, HANDLE, WRAPPED, Plan, plan_of
+from mhc_compile.options import Options
 from mhc_compile.pickling import stable
 
 Function = Callable[..., Any]
@@ -59,7 +60,9 @@ class Handle:
     ran_at = -1  # when the module last ran as a branch outside any recorded call, as in another thread
 
     def __init__(self, module: nn.Module) -> None:
-        self.module = weakref.ref(module)
+        from mhc_compile import backend  # the first wrapper brings in all that runs a model, and adapts Dynamo
+
+        self.module, self.call = weakref.ref(module), backend.entry.call
         self._type, self._attributes = type(module), vars(module)
         self._on_death = weakref.ref(module, functools.partial(_take_off, vars(module)))
         self._revived: nn.Module | None = None
@@ -82,8 +85,11 @@ class Handle:
         cls: Any = type(module := self.module())
         build, args, *rest = cls.__reduce_ex__(module, protocol)
         if rest and isinstance(rest[0], dict):
-            _take_off(state := dict(rest[0]))
-            rest[0] = state
+            state = rest[0] = dict(rest[0])
+            if ASKED in state:
+                _unwrap_one(state)
+                return build, args, *rest
+            _take_off(state)
         return rebuild, (build, args), *rest
 
     def scriptable_module(self) -> nn.Module:
@@ -125,6 +131,7 @@ def is_wrapper(method: object) -> bool:
 
 def wrap(model: nn.Module) -> None:
     """Wrap what the model's plans need. Call it after they change."""
+    stop_waiting(model)
     below: dict[nn.Module, list[Plan]] = {}
     _collect(model, below)
     recorded: dict[nn.Module, bool] = {}
@@ -153,6 +160,32 @@ def wrap(model: nn.Module) -> None:
                 wrap_method(module, name)
 
 
+def await_first_call(model: nn.Module, options: Options) -> None:
+    """Have a model that was given to ``torch.compile`` searched at its first call, also one that bypasses that.
+
+    A trainer may unwrap the model, or call only its backbone. So the parts that hold a list of blocks wait too.
+    """
+    if not any(plan_of(module) or wrapped_of(module).is_branch for module in model.modules()):
+        _await(model, options, is_model=True)
+
+
+def _await(module: nn.Module, options: Options, is_model: bool = False) -> bool:
+    """Whether the module is a list of blocks, or holds one."""
+    is_list = isinstance(module, branches.CONTAINERS)
+    inner = [] if is_list else [name for name, child in module.named_children() if _await(child, options)]
+    if (is_model or is_list or inner) and modules.unwrap(module) is module and not modules.is_scripted(module):
+        for name in (*["forward"] * modules.has_forward(module), *methods.running_sites(module, inner)):
+            wrap_method(module, name)
+            vars(module)[ASKED] = options
+    return is_list or bool(inner)
+
+
+def stop_waiting(model: nn.Module) -> None:
+    for module in model.modules():
+        if ASKED in vars(module):
+            _unwrap_one(vars(module))
+
+
 def wrap_new_branches(found: branches.Branches, plan: Plan) -> None:
     """Wrap the modules that have taken a branch's place since."""
     for branch, paths in found.items():
@@ -168,15 +201,13 @@ def _wrap_forward(module: nn.Module) -> None:
 
 
 def wrap_method(module: nn.Module, name: str) -> None:
-    from mhc_compile import entry  # the only import that runs upwards: a wrapper's call may attach, and so wrap, more
-
     attributes, wrapped = vars(module), wrapped_of(module)
     if name in wrapped.methods:
         return
     _add_handle(module)
     key = _HOOKED if name == "forward" and _HOOKED in attributes else name
     inner = attributes.get(key) if key in attributes or not modules.is_scripted(module) else getattr(module, name)
-    wrapper: Any = functools.partial(entry.call, attributes[HANDLE], name, inner)
+    wrapper: Any = functools.partial(attributes[HANDLE].call, attributes[HANDLE], name, inner)
     wrapper.__name__ = name
     if not modules.is_scripted(module):  # transformers reads the signature; annotations might not pickle
         parameters = inspect.signature(getattr(module, name)).parameters.values()
@@ -206,8 +237,8 @@ def unwrap(model: nn.Module) -> None:
 
 def _unwrap_one(attributes: dict[str, Any]) -> None:
     _take_off(attributes)
-    attributes.pop(WRAPPED, None)
-    attributes.pop(_TAKEN_OFF, None)
+    for name in (WRAPPED, _TAKEN_OFF, ASKED):
+        attributes.pop(name, None)
 
 
 def _take_off(attributes: dict[str, Any], *dead_reference: object) -> None:

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from mhc_compile.compat import frames, modules
-from mhc_compile.model.plan import HANDLE
+from mhc_compile.model.plan import ASKED, HANDLE
 from mhc_compile.options import Options
 from mhc_compile.runtime.calls import Call
 from mhc_compile.runtime.tape import Tape
@@ -52,8 +52,8 @@ class Context(NamedTuple):
             return self
         if modules.unwrap(module) is not module:
             return self
-        inner = Call(module, call, self.options, arguments.method)
-        return Context(inner, self.tape, self.options, self, arguments, frame)
+        options = self.options or module.__dict__.get(ASKED)
+        return Context(Call(module, call, options, arguments.method), self.tape, options, self, arguments, frame)
 
     def of_call(self, call: Call) -> "Context | None":
         """The context that started a call around this one."""
