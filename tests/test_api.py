@@ -4,6 +4,7 @@ import asyncio
 import copy
 import gc
 import sys
+import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,7 +14,7 @@ import torch
 import mhc_compile
 from mhc_compile.backend.compilation import Compilation
 from tests.models import Net, assert_by_hand, compiled, inputs, mixed
-from tests.oracles.by_hand import assert_same, outcome
+from tests.oracles.by_hand import assert_same, chains, outcome
 
 X = inputs()
 
@@ -121,3 +122,45 @@ def test_ctrl_c_in_a_guard_reaches_the_caller(monkeypatch):
         run(X)
     assert not torch._C._len_torch_function_stack()
     assert_by_hand(net, run)
+
+
+def test_prepare_leaves_a_weight_that_repacks_itself_as_it_was():
+    class Packed(torch.nn.Parameter):
+        pass
+
+    class Repacking(torch.nn.Linear):
+        def forward(self, x):
+            if not self.training and not self.weight.layout_state.flipped:
+                self.weight.data, self.weight.layout_state.flipped = self.weight.data.flip(0), True
+            weight = self.weight.flip(0) if self.weight.layout_state.flipped else self.weight
+            return torch.nn.functional.linear(x, weight, self.bias)
+
+    net = Net(1)
+    layer = net.blocks[0].mlp.up = Repacking(16, 24)
+    layer.weight = Packed(layer.weight.data)
+    layer.weight.layout_state = types.SimpleNamespace(flipped=False)
+    plain = net(X)
+    mhc_compile.prepare(net, (X,))
+    assert not layer.weight.layout_state.flipped
+    assert_same(net(X), plain)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_prepare_on_the_meta_device_gets_past_flex_attention():
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    attend = torch.compile(flex_attention)
+
+    class Attention(torch.nn.Linear):
+        def forward(self, x):
+            heads = super().forward(x)[:, None]
+            mask = create_block_mask(lambda b, h, query, key: query >= key, None, None, 7, 7, device=x.device)
+            return attend(heads, heads, heads, block_mask=mask)[:, 0]
+
+    with torch.device("meta"):
+        net = Net(2)
+        for block in net.blocks:
+            block.attn = Attention(16, 16)
+    assert chains(mhc_compile.prepare(net, (X.to("meta"),))) == (4,)
+    with pytest.raises(ValueError, match="only supported"):
+        flex_attention(*[torch.ones(1, 1, 2, 16, device="meta")] * 3)

@@ -65,14 +65,13 @@ class RecordedMatch(GraphMatch):
 
 
 class _DryRecorder(Recorder):
-    """It keeps nothing for a backward if it is ``frugal``, and can undo edits of parameters."""
+    """It keeps nothing for a backward if it is ``frugal``, and can undo in-place edits of parameters."""
 
     def __init__(self, model: object, frugal: bool, unseen: hidden.HiddenWork) -> None:
         super().__init__()
         self.frugal, self.unseen = frugal, unseen
         own = model.parameters() if isinstance(model, nn.Module) else ()
-        self.parameters = [(item, item.data) for item in own if not nn.parameter.is_lazy(item)]
-        self.unedited = {tensors.storage_id(data): data for _, data in self.parameters}
+        self.unedited = {tensors.storage_id(item): item.data for item in own if not nn.parameter.is_lazy(item)}
         self.edited: list[tuple[Tensor, Tensor]] = []
 
     def run(self, op: Op, context: Context, args: Sequence[Any], kwargs: dict[str, Any], frame: FrameType) -> Any:
@@ -88,9 +87,6 @@ class _DryRecorder(Recorder):
     def undo(self) -> None:
         for data, value in self.edited:
             data.copy_(value)
-        for parameter, data in self.parameters:
-            if type(data) is Tensor and tensors.storage_id(parameter) != tensors.storage_id(data):
-                parameter.data = data
 
 
 def record(

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mhc_compile.compat import modules
-from mhc_compile.compat.tensors import tree_leaves
+from mhc_compile.compat import attention, modules
+from mhc_compile.compat.tensors import storage_id, tree_leaves
 from mhc_compile.errors import MHCError
 
 
@@ -90,14 +90,16 @@ def preserved(model: object, inputs: object, training: bool) -> Iterator[None]:
     ]
     tensors = [item for item in tree_leaves(inputs) if isinstance(item, Tensor)]
     tensors += (item for module in settled for item in module.parameters(recurse=False))
-    python_state = random.getstate()
+    on_meta = attention.allowed_on_meta() if any(item.is_meta for item in tensors) else contextlib.nullcontext()
+    python_state, restore_weights = random.getstate(), _weights_as_they_are(settled)
     try:
         for module in parts:
             module.training = training
-        with torch.inference_mode(False), torch.enable_grad(), _same_randomness(tensors):
+        with torch.inference_mode(False), torch.enable_grad(), _same_randomness(tensors), on_meta:
             yield
     finally:
         random.setstate(python_state)
+        restore_weights()
         for module, mode in modes.items():
             module.training = mode
         for attributes, name, value in numbers:
@@ -106,6 +108,28 @@ def preserved(model: object, inputs: object, training: bool) -> Iterator[None]:
             if not buffer.is_meta and not torch.equal(buffer, value):
                 buffer.data.copy_(value)  # not as an edit, which the backward of a call under way would notice
             setattr(module, name, buffer)
+
+
+def _weights_as_they_are(parts: Sequence[nn.Module]) -> Callable[[], None]:
+    """A function that undoes assignments to weights and what they carry, as when a quantised layer repacks itself."""
+    weights = [(item, item.data) for module in parts for item in module.parameters(recurse=False)]
+    tables = [vars(item) for item, _ in weights if type(item) is not nn.Parameter and type(item.data) is Tensor]
+    tables += [vars(value) for table in tables for value in table.values() if _is_record(value)]
+    contents = list(map(dict, tables))
+
+    def restore() -> None:
+        for parameter, data in weights:
+            if type(data) is Tensor and storage_id(parameter) != storage_id(data):
+                parameter.data = data
+        for table, content in zip(tables, contents, strict=True):
+            table.clear()
+            table.update(content)
+
+    return restore
+
+
+def _is_record(value: object) -> bool:
+    return hasattr(value, "__dict__") and not callable(value) and not isinstance(value, Tensor)
 
 
 def _same_randomness(tensors: Sequence[Tensor]) -> contextlib.AbstractContextManager[Any]:
