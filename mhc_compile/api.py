@@ -17,7 +17,7 @@ from mhc_compile.model import attach, mixers, preserving, scope, wrappers
 from mhc_compile.model.plan import PLAN_KEY, Plan, plan_of
 from mhc_compile.optim import optimizers
 from mhc_compile.options import Options, Tuning
-from mhc_compile.runtime import contexts
+from mhc_compile.runtime import contexts, search
 from mhc_compile.runtime.contexts import Arguments
 
 Model = TypeVar("Model")
@@ -54,6 +54,7 @@ def prepare(model: Model, args: Any = (), kwargs: Mapping[str, Any] | None = Non
     for module in dict.fromkeys([*(site.owner for site in found.sites), *parts]):
         if (plan := plan_of(module)) is not None:  # type: ignore[assignment]
             sealed = plan.sealed or module is inner
+            plan = search.completed(plan, module, found)
             vars(module)[PLAN_KEY] = replace(plan, tuning=parsed.tuning_for(plan.tuning), sealed=sealed)
     if parts and plan_of(inner):
         wrappers.wrap(inner)

@@ -24,7 +24,7 @@ from mhc_compile.format1 import recorded
 from mhc_compile.model import wrappers
 from mhc_compile.model.plan import ASKED, plan_of
 from mhc_compile.model.wrappers import Handle, Wrapped, wrapped_of
-from mhc_compile.runtime import contexts, states
+from mhc_compile.runtime import audit, contexts, states
 from mhc_compile.runtime.calls import serials
 from mhc_compile.runtime.contexts import Arguments, Context
 from mhc_compile.runtime.matching import Match
@@ -123,10 +123,10 @@ def _around_sites(wrapped: Wrapped, arguments: Arguments, run: Function, context
     finally:
         tape.format1 = before
     if plan is not None and holds_adds and is_own and (this.is_pass or arguments.method in plan.methods):
-        match.audit(this)
+        audit.require_sites_ran(match, this)
     if outermost and torch.is_grad_enabled():
         taps.watch_kept_states(tape)
-    if this.begun and is_own and match.ends_pass(this) and not following.is_watched(context):
+    if this.begun and is_own and audit.ends_pass(match, this) and not following.is_watched(context):
         states.end_pass(this.serial)
     elif holds_adds or outermost:
         return following.hand_on(result, context, outermost)

@@ -38,35 +38,10 @@ _IN_PLACE_DUNDERS = {
     "__setitem__": "setitem",
 }
 # Ops whose result may share the memory of their first argument.
-VIEWS = frozenset(
-    [
-        "view",
-        "reshape",
-        "view_as",
-        "reshape_as",
-        "flatten",
-        "unflatten",
-        "squeeze",
-        "unsqueeze",
-        "permute",
-        "transpose",
-        "t",
-        "swapaxes",
-        "swapdims",
-        "movedim",
-        "moveaxis",
-        "getattr",
-        "getitem",
-        "select",
-        "narrow",
-        "detach",
-        "data",
-        "chunk",
-        "split",
-        "unbind",
-    ]
-)
-PARTS = frozenset(["getitem", "select", "narrow", "chunk", "split", "unbind"])  # those that take some of its elements
+PARTS = {"getitem", "select", "narrow", "chunk", "split", "unbind"}  # these take some of its elements
+RESHAPES = {"view", "reshape", "view_as", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"}
+TRANSPOSITIONS = {"permute", "transpose", "t", "swapaxes", "swapdims", "movedim", "moveaxis"}
+VIEWS = {*PARTS, *RESHAPES, *TRANSPOSITIONS, "getattr", "detach", "data"}
 # Ops that take only a size, dtype or device from these tensor arguments.
 FIRST_ARGUMENT_ONLY = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
 _NO_VALUES = re.compile(r"new_(zeros|ones|empty|full|tensor)|\w+_like|detach")

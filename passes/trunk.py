@@ -39,8 +39,7 @@ ON_THE_SKIP = (*KEEPS_VALUES, Kind.SCALE, Kind.DROPOUT)  # what may lie between 
 
 _SAME = {"to", "type", "type_as", "float", "half", "bfloat16", "double", "contiguous", "clone", "cpu", "cuda", "pos"}
 _SAME |= {"requires_grad"}
-_RESHAPE = {"view", "reshape", "view_as", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"}
-_PERMUTE = {"permute", "transpose", "t", "swapaxes", "swapdims", "movedim", "moveaxis", "mT", "numpy_T"}
+_PERMUTE = {*nodes.TRANSPOSITIONS, "mT", "numpy_T"}
 DROPOUT = re.compile(r"dropout([123]d)?|feature_dropout")
 _CLAMP = {"clamp", "clip", "clamp_min", "clamp_max", "nan_to_num"}
 _INDEXED = re.compile(r"masked_(fill|scatter)|index_(put|add|copy|fill)|(\w+_)?scatter(_add)?|copy|fill|zero|setitem")
@@ -181,6 +180,15 @@ def _only_slices(index: object) -> bool:
     return all(item is ... or isinstance(item, slice) for item in (index if isinstance(index, tuple) else [index]))
 
 
+def _made_from(source: fx.Node, ordered: Iterable[fx.Node]) -> tuple[fx.Node, ...]:
+    """The others, such as a mask's cast, are operands that all streams share."""
+    body = [source]
+    for node in ordered:
+        if any(item in body for item in node.all_input_nodes):
+            body.append(node)
+    return tuple(body[1:])
+
+
 class Trunk:
     """Finds, for any node, the trunk op that ends in it."""
 
@@ -249,7 +257,7 @@ class Trunk:
         sources = [item for item in whole if nodes.shape(item) == nodes.shape(node)] if is_pointwise(op) else []
         return [Step(Kind.EDIT, source, (node,)) for source in sources if nodes.mutated(node) in (None, source)]
 
-    def _between(self, source: fx.Node, edit: fx.Node) -> list[fx.Node]:
+    def _between(self, source: fx.Node, edit: fx.Node) -> tuple[fx.Node, ...]:
         """The ops that make an edit's operands from parts of the trunk, as in ``x[i] = x[i] + y``, in order."""
         order, found, pending = self._facts.order, set[fx.Node](), list(self._facts.inputs[edit])
         while pending and len(found) < MAX_SPELLING:
@@ -258,16 +266,12 @@ class Trunk:
             if order[node] > order[source] and node not in found and (op in nodes.VIEWS or is_pointwise(op)):
                 found.add(node)
                 pending += node.all_input_nodes[:1] if op in nodes.VIEWS else self._facts.inputs[node]
-        body = [source]
-        for node in sorted(found, key=order.__getitem__):
-            if any(item in body for item in node.all_input_nodes):
-                body.append(node)
-        return body[1:]
+        return _made_from(source, sorted(found, key=order.__getitem__))
 
     def _operands(self, node: fx.Node) -> list[fx.Node]:
         """The inputs that differ from stream to stream. A clamp's limits are shared by all streams."""
         op = nodes.name(node)
-        inputs = self._facts.inputs[node] if op in _SAME | _RESHAPE | {"expand_as"} else node.all_input_nodes
+        inputs = self._facts.inputs[node] if op in _SAME | nodes.RESHAPES | {"expand_as"} else node.all_input_nodes
         inputs = [item for item in inputs if nodes.is_tensor(item) or nodes.holds_tensors(item)]
         inputs = [item for item in inputs if item not in self._facts.static]
         return [item for item in inputs if op not in _CLAMP or nodes.shape(item)]
@@ -282,7 +286,7 @@ class Trunk:
         return None if kind is None else Step(kind, operands[0], (node,))
 
     def _kind(self, node: fx.Node, op: str, source: fx.Node) -> Kind | None:
-        if op in _RESHAPE:
+        if op in nodes.RESHAPES:
             return Kind.RESHAPE if nodes.example(node).dtype == nodes.example(source).dtype else None
         if op in _PERMUTE or (op == "getattr" and node.args[1] in ("T", "mT")):
             return Kind.PERMUTE if permutation(node) else None
@@ -317,7 +321,7 @@ class Trunk:
         while pending and len(body) < MAX_SPELLING:
             current = heapq.heappop(pending)[1]
             if body and not pending and nodes.is_float(current) and nodes.shape(current) == nodes.shape(node):
-                return Step(kind, current, tuple(reversed(body)))
+                return Step(kind, current, _made_from(current, reversed(body)))
             op, axes = nodes.name(current), reduced_axes(current)
             if axes is not None:
                 rank = len(nodes.shape(current.all_input_nodes[0]))

@@ -1,10 +1,12 @@
 """The checks. Each takes a model with or without mixers, and gives the errors of the tensors that it compared."""
 
+import copy
 import gc
 import math
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from unittest import mock
@@ -13,6 +15,7 @@ import torch
 from functorch.compile import make_boxed_func
 from torch import Tensor, nn
 from torch._inductor import compile_fx
+from torch.utils._pytree import tree_map_only
 
 import mhc_compile
 from sweep.models import Case, describe
@@ -72,9 +75,8 @@ def cached_decoding(model: nn.Module, case: Case) -> Errors:
     steps = []
     for place in range(start, tokens.shape[1]):
         step = dict(inputs) if key != "input_ids" else {"use_cache": True}  # images and sound are in the cache
-        step |= {k: inputs[k][:, 0 if k == "attention_mask" else place : place + 1] for k in aligned}
-        if "image_grid_thw" in inputs:  # with a mask, these compute the positions of the whole text
-            step.pop("attention_mask", None)
+        # The mask hides nothing, and models disagree on whether it covers the cache.
+        step |= {k: inputs[k][:, place : place + 1] for k in aligned if k != "attention_mask"}
         seed()
         output = model(**step | {field: getattr(output, field)})
         steps.append(floats(output)[name][:, -1:])
@@ -184,10 +186,21 @@ def _apply(name: str, check: Check, case: Case, plain: Callable[[], Case], resul
     if allowed:
         worst = max(allowed, key=lambda key: errors[key] / allowed[key])
         result.errors[name] = errors[worst]
-        if errors[worst] > allowed[worst]:
+        if errors[worst] > allowed[worst] and _holds_in_float64(check, case, allowed):
+            result.loosened[name] = errors[worst]
+        elif errors[worst] > allowed[worst]:
             result.add(Verdict.WRONG, f"{name}: off by {errors[worst]:.1e} at {worst}")
         elif errors[worst] > tolerance:
             result.loosened[name] = allowed[worst]
+
+
+def _holds_in_float64(check: Check, case: Case, allowed: Errors) -> bool:
+    """Rounding can flip a discrete choice, such as a codec's nearest code, when the batch has another size."""
+    if check is not split_batch:
+        return False
+    inputs = tree_map_only(Tensor, lambda x: x.double() if x.is_floating_point() else x, case.inputs)
+    errors, raised = _attempt(check, replace(case, model=copy.deepcopy(case.model).double(), inputs=inputs))
+    return not raised and all(errors[key] <= limit for key, limit in allowed.items())
 
 
 def _rounding(case: Case) -> float:

@@ -15,7 +15,10 @@ def snippets(page):
     return re.findall(r"(?<!<!-- not run -->\n)^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.S | re.M)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if snippets(page)], ids=lambda page: page.name)
+RUN = [pytest.param(PAGES[0], marks=pytest.mark.inductor), *filter(snippets, PAGES[1:])]
+
+
+@pytest.mark.parametrize("page", RUN, ids=lambda page: page.name)
 def test_snippets(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("page.py").write_text("\n".join(snippets(page)), encoding="utf-8")

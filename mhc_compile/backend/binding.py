@@ -21,7 +21,7 @@ from mhc_compile.passes import nodes
 from mhc_compile.passes.layout import Arrival, Connection, Departure, Layout, Spec
 from mhc_compile.passes.readings import OTHER, Reading, Source
 from mhc_compile.passes.trunk import KEEPS_VALUES, Kind
-from mhc_compile.runtime import matching, states
+from mhc_compile.runtime import audit, matching, states
 from mhc_compile.runtime.adds import History
 from mhc_compile.runtime.calls import Call
 from mhc_compile.runtime.contexts import Arguments, Context
@@ -184,7 +184,7 @@ class Binding(GraphMatch):
                 return True
         for context in self._contexts.values():
             if match.plan(context.call.module) and self.holds_all_of(context.call):
-                match.audit(context.call)
+                audit.require_sites_ran(match, context.call)
         return False
 
     @property
@@ -236,11 +236,11 @@ class Binding(GraphMatch):
                 yield Departure(position, route)
 
     def _may_fork(self, origin: fx.Node) -> bool:
-        """Whether streams that the graph continues may also be needed after it, by a second at."""
+        """Whether streams that the graph continues may also be needed after it, by a second head."""
         return self.captured.graph_break is not None and origin in self.sites
 
     def _ends_here(self, root: Call) -> bool:
-        return self.holds_all_of(root) and self.match.ends_pass(root)
+        return self.holds_all_of(root) and audit.ends_pass(self.match, root)
 
     def _arrival(self, node: fx.Node) -> Arrival:
         found = self._peek(node)

@@ -30,8 +30,6 @@ from mhc_compile.runtime.matching import Match, Unsearched, mixer_path
 
 Compiler = Callable[[fx.GraphModule, list[Any]], Callable[..., Any]]
 
-_pending = threading.local()  # what a graph's guard has just found, for the run that follows it
-
 
 class Compilation:
     """The callable that the backend returns. It finds each call's mixers and streams, and runs the graph.
@@ -52,6 +50,7 @@ class Compilation:
         self.with_backward = torch.is_grad_enabled() or any(map(dynamo.sets_grad, self.captured.body))
         self._cached: CachedMatch | None = None
         self._grown = False
+        self._found = threading.local()  # what the guard has just found, for the run that follows it
 
         called, inputs = self.captured.read(frame.locals)
         bound: Binding | MHCError
@@ -81,7 +80,7 @@ class Compilation:
             decisions.log(self.describe(bound), self.after)
         self._refused = isinstance(bound, MHCError)
         frame.guard(self._guard, "mhc: the modules' plans, their mixers and the incoming streams fit this graph")
-        _pending.call = self, bound
+        self._found.bound = bound
 
     def describe(self, bound: Binding, args: Sequence[Any] = ()) -> decisions.Run:
         return decisions.Run(bound, self.blocks, self.captured.graph_break, args, bound.layout and bound.layout.spelled)
@@ -143,7 +142,7 @@ class Compilation:
             return False
         except BaseException as error:
             bound = error.with_traceback(None) if isinstance(error, MHCError) else error
-        _pending.call = self, bound
+        self._found.bound = bound
         return bound is not None
 
     def _match(self, context: Context, scope: dict[str, Any]) -> Any:
@@ -192,8 +191,7 @@ class Compilation:
         return examples
 
     def __call__(self, *args: Any) -> Sequence[Any]:
-        compilation, bound = vars(_pending).pop("call", (None, None))
-        if compilation is not self:
+        if (bound := vars(self._found).pop("bound", None)) is None:
             raise MHCError(
                 "An mHC graph ran without its guards, which find each call's mixers. Do not use skip_guard_eval_unsafe "
                 "or guard_filter_fn on a model with mixers."

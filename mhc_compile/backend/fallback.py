@@ -10,7 +10,7 @@ from mhc_compile.backend.binding import Binding
 from mhc_compile.compat import modes
 from mhc_compile.eager.runner import RUNNER
 from mhc_compile.passes import nodes, regions
-from mhc_compile.runtime import contexts
+from mhc_compile.runtime import audit, contexts
 from mhc_compile.runtime.matching import Match
 
 
@@ -34,5 +34,5 @@ def run(binding: Binding, args: Sequence[Any]) -> Sequence[Any]:
                 if last_use[item] is node:
                     del values[item]
     for call in binding.calls():
-        Match().audit(call)
+        audit.require_sites_ran(Match(), call)
     return fx.map_arg(tuple(regions.outputs(captured.graph)), values.__getitem__)

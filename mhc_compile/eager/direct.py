@@ -36,7 +36,7 @@ def add(first: Tensor, second: Tensor, context: Context) -> Tensor | None:
     tuning = context.options.tuning_for(plan.tuning) if context.options else plan.tuning
     if state.at.axis != -1 or (tuning.stream_dtype or first.dtype) is not state.dtype:
         return None
-    if (site := Match().take_next(call, context.options, made.call.module, state.at)) is None:  # type: ignore[union-attr]
+    if (site := Match().take_next(call, context.options, made.call.module, state.at)) is None:  # type: ignore[arg-type, union-attr]
         return None
     with checkpointing.unselected():
         streams, gates = taps.continued(state, first, following.is_watched(context))

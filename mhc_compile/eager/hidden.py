@@ -92,12 +92,12 @@ class HiddenWork:
 
 
 def _unused(context: Context) -> list[Value]:
-    """The results in this call that have gone, and that no op was seen to take."""
+    """The results in this call that no op was seen to take."""
     recent = list(
         itertools.takewhile(lambda value: value.serial > context.call.serial, reversed(context.tape.log or ()))
     )
     taken = {item for value in recent for item in value.inputs}
-    return [value for value in recent if value not in taken and value.tensor and value.tensor() is None]
+    return [value for value in recent if value not in taken and value.shape is not None]
 
 
 def _is_parameter(tensor: Tensor) -> bool:

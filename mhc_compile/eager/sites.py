@@ -64,7 +64,7 @@ def write_read(
     path = kernel_path(site, context, streams, *write, *mixer)
     with modes.counting_edits():
         written, read, gates, statistics = eager_ops.write_read(
-            streams, *write[:2], mixer, replay, site.rule, path, *write[2:]
+            streams, write[0], write[1], mixer, replay, site.rule, path, *write[2:]
         )
     if (observer := context.tape.observer) is not None:
         observer.written(site, mixer, write[1], written, gates, statistics)

@@ -127,7 +127,7 @@ class Early:
         plan = plan_of(owner)
         assert plan is not None
         slot, own = plan.slots[number], plan.openings.get(number)
-        opener = (owner, own) if own else Match().opener(root.module, slot.chain)
+        opener = (owner, own) if own else scope.opener(root.module, slot.chain)
         if not slot.early or root.forward_pass.opening(slot.chain) or opener is None:
             return None
         tuning = (call.options or matching.NO_OPTIONS).tuning_for(plan.tuning)

@@ -30,9 +30,13 @@ def running_sites(module: nn.Module, children: Collection[str]) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-@functools.lru_cache(maxsize=1024)
-def named_by(owner: type, branch: type) -> list[str]:
+def named_by(owner: nn.Module, branch: nn.Module) -> list[str]:
     """The branch's methods besides ``forward`` that its owner's code may call, as a decoder does a ``step``."""
+    return _named_by(*map(type, (owner, branch)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _named_by(owner: type, branch: type) -> list[str]:
     functions = [item for base in owner.__mro__ for item in vars(base).values() if inspect.isfunction(item)]
     codes = {getattr(inspect.unwrap(item), "__code__", item.__code__) for item in functions}
     named = {name for code in codes - _OF_EVERY_MODULE for name in _names(code)}

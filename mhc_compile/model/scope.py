@@ -34,6 +34,17 @@ def members(
     return found
 
 
+def opener(
+    model: nn.Module | None, chain: int, plan: Callable[[nn.Module], Plan | None] = plan_of
+) -> tuple[nn.Module, str] | None:
+    """The owner and name of a chain's opening mixer, if that lies in the model."""
+    for module, own in members(model, plan):
+        for number, name in own.openings.items():
+            if own.slots[number].chain == chain:
+                return module, name
+    return None
+
+
 def is_root(module: nn.Module | None) -> bool:
     return (plan := plan_of(module)) is not None and plan.root
 

@@ -140,7 +140,7 @@ def wrap(model: nn.Module) -> None:
             branches.remember_paths(owner, plan)
             for branch, paths in branches.of(owner, plan).items():
                 recorded[branch] = recorded.get(branch, False) or not plan.recorded_branches.isdisjoint(paths)
-                for name in methods.named_by(type(owner), type(branch)):
+                for name in methods.named_by(owner, branch):
                     wrap_method(branch, name)
     ends = _chain_ends(model, below)
     for module in model.modules():

@@ -7,7 +7,7 @@ They are recorded before any other op is, and as soon as the tape is asked about
 """
 
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from mhc_compile.runtime.calls import Call
 from mhc_compile.runtime.values import PLAIN, Op, Value
 
-Reference = Callable[[], Tensor | None]
 DeferredOp = tuple[Op, Sequence[Any], Mapping[str, Any], Call, int | None]  # the last is its result's version
 
 _CONSTANT = PLAIN | {nn.Parameter}
@@ -25,7 +24,7 @@ class DeferredCall(NamedTuple):
     call: Call
     inputs: list[Value]
     deferred_inputs: set[int]  # by id
-    outputs: list[Reference]
+    outputs: list[weakref.ref[Tensor]]
 
 
 class Deferred:

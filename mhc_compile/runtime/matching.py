@@ -17,6 +17,7 @@ from mhc_compile.passes.readings import SKIP, Reading
 from mhc_compile.runtime import adds, contexts
 from mhc_compile.runtime.adds import AddInCall, Fit
 from mhc_compile.runtime.calls import Call, ForwardPass, Opening, serials
+from mhc_compile.runtime.order import Order
 from mhc_compile.runtime.states import ChainPosition
 
 Mixer = tuple[nn.Module, str]  # an owner, and the prefix of three of its parameters
@@ -35,9 +36,6 @@ RESTORE = (
     "with mhc_compile.remove(model)."
 )
 NO_OPTIONS = Options()
-
-# How a slot can be run, from the usual way to the least likely.
-_NEXT, _OUT_OF_ORDER, _OPENS_AGAIN, _OPENS_LATE, _OPENS_LATE_AGAIN = range(5)
 
 
 class Site(NamedTuple):
@@ -137,7 +135,8 @@ class Match:
             else:
                 fits = iter([Fit(plan.numbers.get(OUTSIDE, []), seen.calls_to_last_layer(reading), True)])
             for fit in (fit for fit in fits if fit.numbers):
-                choice = self._choose(seen, reading, root, owner, fit)
+                order = Order(seen, owner, plan.slots, root, state, self.plan)
+                choice = order.choose(fit, seen.history.arriving(reading))
                 ran = state.ran(seen.call)
                 number = choice[0] if choice else next((item for item in fit.numbers if not ran >> item & 1), None)
                 if number is not None and self._waits(seen, reading, state, owner, number):
@@ -166,71 +165,6 @@ class Match:
         waits = seen.history.format1_waits(owner, number) if waits is None else waits
         return not seen.history.is_candidate(reading) if waits is None else waited < waits
 
-    def _choose(
-        self, seen: AddInCall, reading: Reading, root: Call, owner: nn.Module, fit: Fit
-    ) -> tuple[int, ChainPosition | None] | None:
-        """The slot to run, and the chain that it continues."""
-        arriving, state, slots = seen.history.arriving(reading), self.forward_pass(root), self.plan(owner).slots  # type: ignore[union-attr]
-        best: tuple[int, int, ChainPosition | None] | None = None
-        for number in fit.numbers:
-            slot, way = slots[number], None
-            continued = arriving if arriving is not None and self._links(arriving, slot, root) else None
-            if continued is not None:
-                if not state.used(continued.opening, owner) >> number & 1:
-                    way = _NEXT if slot.position > continued.position else _OUT_OF_ORDER
-            elif (opening := state.opening(slot.chain)) is None or root.unrecorded:
-                unused = opening is None or not state.used(opening.serial, owner) >> number & 1
-                if unused and (not slot.position or self._may_open_late(root, slot)):
-                    way = _OPENS_LATE if slot.position else _NEXT
-            elif (arriving is None or arriving.root != root.serial) and self._may_open_again(
-                seen, root, owner, number, fit, opening
-            ):
-                way = _OPENS_LATE_AGAIN if slot.position else _OPENS_AGAIN
-            if way == _NEXT:
-                return number, continued
-            if way is not None and (best is None or way < best[0]):
-                best = way, number, continued
-        return best and best[1:]  # type: ignore[return-value]
-
-    def _links(self, arriving: ChainPosition, slot: Slot, root: Call) -> bool:
-        """Streams from another call continue only a chain that is not meant to begin in this one."""
-        if arriving.chain != slot.chain or arriving.root == root.serial:
-            return arriving.chain == slot.chain
-        if slot.position <= arriving.position:
-            return False
-        plan, opening = self.plan(root.module), self.forward_pass(root).opening(slot.chain)
-        if plan is None or not plan.root or not root.is_pass or not self.opener(root.module, slot.chain):
-            return True
-        if opening is not None:  # a block of this pass ran in another thread
-            return opening.serial == arriving.opening
-        return arriving.age > root.serial and not arriving.in_whole_pass
-
-    def _may_open_late(self, root: Call, slot: Slot) -> bool:
-        """Whichever of a chain's sites runs first opens it, as under LayerDrop, with the chain's only opening mixer."""
-        return self._is_whole(root) and self.opener(root.module, slot.chain) is not None
-
-    def _may_open_again(
-        self, seen: AddInCall, root: Call, owner: nn.Module, number: int, fit: Fit, opening: Opening
-    ) -> bool:
-        """A new call of what holds a chain's start, as of a Siamese encoder, runs the chain again."""
-        slots, state = self.plan(owner).slots, self.forward_pass(root)  # type: ignore[union-attr]
-        slot, used, shape = slots[number], state.used(opening.serial, owner), nodes.shape(seen.add)
-        later = (other for other in fit.numbers if other > number and slots[other].chain == slot.chain)
-        if any(not used >> other & 1 for other in later) or shape[slot.axis :][:1] != (slot.width,):
-            return False  # a loop is under way, and has lost its streams
-        new = [call for call in (*root.below(seen.call), *fit.called[:1]) if call.serial not in opening.calls]
-        if not slot.position:
-            return bool(new)
-        return any(call is not seen.call and self.opener(call.module, slot.chain) for call in new)
-
-    def opener(self, model: nn.Module | None, chain: int) -> Mixer | None:
-        """A chain's opening mixer, if it lies in ``model``."""
-        for module, plan in self.members(model):
-            for number, name in plan.openings.items():
-                if plan.slots[number].chain == chain:
-                    return module, name
-        return None
-
     def take(
         self,
         seen: AddInCall,
@@ -249,7 +183,7 @@ class Match:
             fail(seen, owner, f"its mixers are for {slot.width} channels, but the trunk has shape {shape}")
         if arriving is None:
             own = plan.openings.get(number)
-            opener = (owner, own) if own else self.opener(root.module, slot.chain)
+            opener = (owner, own) if own else scope.opener(root.module, slot.chain, self.plan)
         elif (fault := _link_fault(slot, rule, arriving)) is not None:
             fail(seen, owner, fault)
         opening = next(serials) if arriving is None else arriving.opening
@@ -372,44 +306,6 @@ class Match:
         ran = self.forward_pass(self.root(call)).ran(call)
         turn = plan.slots[ran.bit_length() - 1].turn if ran else 0
         return any(slot.turn == turn and not ran >> number & 1 for number, slot in enumerate(plan.slots))
-
-    def ends_pass(self, root: Call) -> bool:
-        """At the end of a call that counts as a forward pass: whether nothing can continue its chains."""
-        plan, ends, state = self.plan(root.module), wrapped_of(root.module).ends, self.forward_pass(root)
-        if plan is not None and plan.ends_chains and root.parent is root.outside and self._is_whole(root):
-            return True
-        in_stage = any(hasattr(type(call.module), "sends_streams") for call in root.path)
-        return ends is not None and not in_stage and all(state.position(chain) == last for chain, last in ends)
-
-    def _is_whole(self, root: Call) -> bool:
-        return root.is_pass or root.method in getattr(self.plan(root.module), "methods", ())
-
-    def audit(self, call: Call) -> None:
-        """At the end of a call: a slot may stay unused only if its branch has not run, and nothing took its place."""
-        owner, plan = call.module, self.plan(call.module)
-        if owner is None or plan is None or self.is_off(owner):
-            return
-        state = self.forward_pass(self.root(call))
-        if (ran := state.ran(call)).bit_count() == len(plan.slots):
-            return
-        done = [slot for number, slot in enumerate(plan.slots) if ran >> number & 1]
-        turn, covered = done[0].turn if done else 0, {OUTSIDE, *(slot.branch for slot in done)}
-        known, (due, line) = self.branches(call, plan), state.displaced(call) or (None, "")
-        active = {path for branch, paths in known.items() if adds.has_run(branch, call) for path in paths}
-        for number, slot in enumerate(plan.slots):
-            if slot.turn != turn or ran >> number & 1:
-                continue
-            site = f"{type(owner).__name__} has the site mhc{number} around '{slot.branch or 'its own code'}'"
-            if slot.branch not in covered and (slot.branch in active if slot.branch else call.active):
-                raise MHCError(
-                    f"The mHC plan cannot be honoured: {site}, which ran, but its result was not added to its input. "
-                    f"To silence a branch, multiply its result by 0. {RESTORE}"
-                )
-            if number == due:
-                raise MHCError(
-                    f"The mHC plan cannot be honoured: {site}, but something else is added in its place, at {line}. "
-                    f"Call the branch, or one of its methods. {RESTORE}"
-                )
 
 
 def channel_axis(seen: AddInCall) -> int:

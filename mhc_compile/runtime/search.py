@@ -54,6 +54,7 @@ class Search(_Draft):
         self.devices: dict[nn.Module, torch.device] = {}
         self.roots: dict[nn.Module, nn.Module] = {}  # for each changed module, the model that it belongs to
         self.new_roots: set[Call] = set()
+        self.on_the_trunk: set[nn.Module | None] = set()
         self._lengths: dict[Call, dict[int, int]] = {}
         self._openers: dict[tuple[int, int], fx.Node] = {}  # of the new chains, by pass and chain
         self._paths: dict[nn.Module, dict[object, str]] = {}
@@ -236,12 +237,26 @@ def draft(walk: Callable[[Match], GraphMatch], sees: Callable[[Call], bool], pre
     if search.joins:
         search = Search(sees, preparing, search.joins)
         (graph := walk(search)).place_all()
-    on_the_trunk = _modules_on_the_trunk(graph)
+    search.on_the_trunk = on_the_trunk = _modules_on_the_trunk(graph)
     _change_new_slots(search, lambda owner, _, slot: replace(slot, branch=_chosen_among(search, owner, slot)))
     _change_new_slots(search, lambda owner, _, slot: replace(slot, recorded=_is_among(owner, slot, on_the_trunk)))
     walk(counter := _Lookalikes(search)).place_all()
     _change_new_slots(search, lambda owner, number, slot: replace(slot, waits=counter.counts.get((owner, number), 0)))
     return search
+
+
+def completed(plan: Plan, owner: nn.Module, found: Search) -> Plan:
+    """The plan with what older formats did not store: which of the branches that ran can go unrecorded."""
+    if all(slot.recorded is not None for slot in plan.slots) or branches.renumbered(owner, plan) is not plan:
+        return plan
+    ran = {site.number for site in found.sites if site.owner is owner and not site.slot.early}
+    slots = [
+        replace(slot, recorded=_is_among(owner, slot, found.on_the_trunk))
+        if slot.recorded is None and number in ran
+        else slot
+        for number, slot in enumerate(plan.slots)
+    ]
+    return replace(plan, slots=tuple(slots))
 
 
 def _change_new_slots(search: Search, change: Callable[[nn.Module, int, Slot], Slot]) -> None:

@@ -1,12 +1,15 @@
 """Each private torch API does what the package relies on."""
 
+import functools
 import gc
+import types
 import weakref
 
 import pytest
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch._subclasses import FakeTensorMode
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from mhc_compile import HyperConnection
 from mhc_compile.compat import checkpointing, dynamo, frames, inductor, modes, modules, tensors
@@ -196,6 +199,48 @@ def test_inductors_settings():
     }
     with pytest.raises(RuntimeError):
         inductor.settings(None, {"max_autotune": "yes"})
+
+
+def test_floats_are_found_in_containers_and_attributes():
+    a, b, c = torch.ones(3).unbind()
+    found = tensors.floats_among([(a, None), {"ids": a.long(), "b": b}, types.SimpleNamespace(c=c, n=1)])
+    assert list(map(id, found)) == list(map(id, (a, b, c)))
+    assert tensors.are_concrete(a, nn.Parameter(b)) and not tensors.are_concrete(a, FakeTensorMode().from_tensor(b))
+
+
+def test_edits_are_counted_in_inference_mode():
+    with torch.inference_mode():
+        with modes.counting_edits():
+            tensor = torch.ones(2, requires_grad=True) * 2
+        assert torch.is_inference_mode_enabled() and not tensor.requires_grad
+        assert tensors.version(tensor.mul_(2)) == 1
+
+
+def test_selective_checkpointing_can_be_kept_from_seeing_ops():
+    def run(x):
+        with checkpointing.unselected():
+            x = x.sin()
+        return x.cos()
+
+    seen = []
+    policy = functools.partial(create_selective_checkpoint_contexts, lambda ctx, op, *args: bool(seen.append(op)))
+    checkpoint(run, torch.ones(1, requires_grad=True), use_reentrant=False, context_fn=policy)
+    assert seen == [torch.ops.aten.cos.default]
+
+
+def test_a_function_and_its_tensors_hooks_are_noticed():
+    class Same(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            assert not frames.outside_functions()
+            return x.clone()
+
+    result = Same.apply(torch.ones(1, requires_grad=True))
+    assert frames.outside_functions() and frames.is_function_forward(Same.forward.__code__)
+    assert tensors.is_custom(result.grad_fn) and not tensors.is_custom(result.sin().grad_fn)
+    assert not tensors.has_hooks(result)
+    result.register_hook(print)
+    assert tensors.has_hooks(result)
 
 
 def test_ordinary_examples():

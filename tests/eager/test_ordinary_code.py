@@ -10,7 +10,7 @@ from torch.utils.checkpoint import CheckpointFunction, checkpoint, create_select
 
 import mhc_compile
 from mhc_compile import MHCError, MHCWarning
-from tests.models import WIDTH, Block, Net, assert_by_hand, compiled, inputs, mixed
+from tests.models import WIDTH, Block, Net, assert_by_hand, by_hand, compiled, inputs, mixed
 from tests.oracles.by_hand import assert_same, chains, outcome
 
 X = inputs()
@@ -48,6 +48,12 @@ def numpy_scalar(self, x):
     return x + self.mlp(x)
 
 
+def masked(self, x):
+    x = x + self.attn(x)
+    x = x * (torch.arange(7) < X[:, :1, 0].argsort(0) + 5).unsqueeze(-1).to(x.dtype)
+    return x + self.mlp(x)
+
+
 def frozen_and_in_place(self, x):
     with torch.no_grad():
         x[:] += self.attn(x)
@@ -55,7 +61,7 @@ def frozen_and_in_place(self, x):
     return x
 
 
-@pytest.mark.parametrize("forward", [bias_shaped_like_the_trunk, numpy_scalar, frozen_and_in_place])
+@pytest.mark.parametrize("forward", [bias_shaped_like_the_trunk, numpy_scalar, masked, frozen_and_in_place])
 def test_spellings(forward):
     plain, fresh = plain_and_fresh(forward)
     assert sum(chains(fresh)) == 6
@@ -141,3 +147,34 @@ def test_a_plain_program_still_compiles_a_reentrant_checkpoint():
     layer, x = nn.Linear(WIDTH, WIDTH), torch.randn(3, WIDTH, requires_grad=True)
     run = torch.compile(lambda x: CheckpointFunction.apply(layer, True, x).sin(), backend="eager")
     assert_same(run(x), layer(x).sin())
+
+
+def unseen(function, *args):
+    """As a C++ extension's function: no torch function mode sees inside."""
+    with torch._C.DisableTorchFunction():
+        return function(*args)
+
+
+class Fused(nn.Linear):
+    def forward(self, x):
+        return unseen(nn.functional.linear, x, self.weight, self.bias)
+
+
+@pytest.mark.parametrize("place", ["norm", "down", "dropout", "the whole branch", "a function in the block"])
+def test_an_extension_hides_no_site_from_discovery(place):
+    def ending_in_an_extension(self, x):
+        x = x + self.attn(x)
+        return x + unseen(torch.clone, self.mlp(x))
+
+    net = Net(2)
+    for block in net.blocks:
+        if place == "a function in the block":
+            block.__class__ = type("Respelled", (Block,), {"forward": ending_in_an_extension})
+        elif place == "the whole branch":
+            block.mlp = Fused(WIDTH, WIDTH)
+        else:
+            setattr(block.mlp, place, Fused(24 if place == "down" else WIDTH, WIDTH))
+    assert chains(mixed(net)) == (4,)
+    assert_by_hand(net, net)
+    with torch.no_grad():
+        assert_same(net(X), by_hand(net, X))

@@ -6,7 +6,7 @@ from tests.oracles import twins
 from tests.oracles.twin_changes import CHANGES
 
 NAMES = list(CHANGES)
-# Seeds that each caught a fault of commit e058c61. An edit to the draws gives them other, equally valid meanings.
+# Seeds that each caught a fault. An edit to the draws gives them other, equally valid meanings.
 FAULTS = {
     "step_method": 81,
     "expert_without_tokens": 505,
@@ -30,6 +30,7 @@ FAULTS = {
     "parameter_as_input": 97,
     "function_between_blocks": 85,
     "jagged_batch": 329,
+    "live_trunk_op_before_a_norm": 67,
 }
 SEEDS = {f"{name}-{seed}": seed for seed, name in enumerate(NAMES)} | FAULTS
 

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import mhc_compile
+from mhc_compile.compat import inductor
 from tests.models import compiled
 from tests.oracles.by_hand import assert_same, chains, outcome, randomise, stored_plan
 from tests.oracles.shadow import Shadow
@@ -25,9 +26,10 @@ def with_dropout(model):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_model(name):
-    """In train mode through the bare call, eagerly, and in eval mode under autocast with dynamic shapes."""
-    case = CASES[name]
+def test_model(name, monkeypatch):
+    """In train mode through the bare call and AOTAutograd, eagerly, and under autocast with dynamic shapes."""
+    case, aot_eager = CASES[name], torch._dynamo.lookup_backend("aot_eager")
+    monkeypatch.setattr(inductor, "compile_graph", lambda module, examples, *options: aot_eager(module, examples))
     model, (args, kwargs) = with_dropout(case.build()), case.inputs()
 
     def seeded(run):
@@ -44,10 +46,11 @@ def test_model(name):
     assert all(expected[name].any() for name, _ in mhc_compile.named_parameters(model))
     assert_same(outcome(model, lambda: seeded(run)), expected, 1e-3)
     assert_same(outcome(model, lambda: seeded(model)), expected, 1e-3)
-    with torch.no_grad():  # the second call knows its branches
+    with torch.no_grad():
         model.eval(), shadow.plain.eval()
         assert_same(torch.stack([seeded(model), seeded(model)]), torch.stack([seeded(shadow)] * 2), 1e-3)
 
+    monkeypatch.setattr(inductor, "compile_graph", lambda module, *rest: module.forward)
     other = case.build().eval()
     with torch.autocast("cpu"):
         torch.compile(other, backend="mhc", dynamic=True)(*args, **kwargs)
