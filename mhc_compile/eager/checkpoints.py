@@ -36,7 +36,8 @@ class _Moment:
         for streams in filter(None, self.streams):
             streams.pinned = True
         self.call, self.options, self.others = context.call.fork(), context.options, dict[int, Entry]()
-        self.settings = tape.watched, following.is_transformed(context), tape.format1 and tape.format1.copy()
+        with checkpointing.unselected():  # as the sites will run, should this one lie inside a selective checkpoint
+            self.settings = tape.watched, following.is_transformed(context), tape.format1 and tape.format1.copy()
         is_nested = checkpointing.is_inside() or not torch.is_grad_enabled()
         tape.checkpoints = [*(tape.checkpoints if is_nested else ()), (next(serials), self.others)]
 

@@ -1,5 +1,6 @@
 """Methods that hold adds and are called directly, as in ``block.forward(x)``. Only a wrapper shows such a call."""
 
+import inspect
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NoReturn
@@ -51,13 +52,17 @@ def require_owner(branch: Call) -> None:
     wrapped = {outer.module for outer in branch.path} if in_wrapper else set()
     frame: Any = sys._getframe(1)
     while frame is not None and (code := frame.f_code) is not frames.BACKWARD:
-        owner: Any = frame.f_locals.get("self") if code.co_varnames[:1] == ("self",) else None
-        plan = plan_of(owner) if issubclass(type(owner), nn.Module) and owner not in wrapped else None
-        if plan is not None and not Match().is_off(owner) and branch.module in branches.of(owner, plan):
-            if code.co_name in ("forward", *plan.methods):
-                refuse_bypass(owner, code.co_name)
-            if code is frames.MODULE_CALL and not is_wrapper(vars(owner).get("forward")):
+        scope = frame.f_locals if code.co_flags & inspect.CO_OPTIMIZED else {}
+        for name, owner in list(scope.items()):
+            plan = plan_of(owner) if issubclass(type(owner), nn.Module) and owner not in wrapped else None
+            if plan is None or Match().is_off(owner) or branch.module not in branches.of(owner, plan):
+                continue
+            forward, is_self = vars(owner).get("forward"), code.co_varnames[:1] == (name,)
+            runs_forward = code is getattr(getattr(forward, "func", forward), "__code__", None)
+            if not is_wrapper(forward) and (runs_forward or (is_self and code is frames.MODULE_CALL)):
                 _refuse_replacement(owner)
+            if is_self and code.co_name in ("forward", *plan.methods):
+                refuse_bypass(owner, code.co_name)
         frame = frame.f_back
 
 

@@ -103,14 +103,27 @@ def fits(seen: AddInCall, reading: Reading, plan: Plan, known: Branches, ran: in
         routed = [number for number, slot in enumerate(plan.slots) if slot.routed and not ran >> number & 1]
         yield Fit(_spelled_alike(seen, reading, plan, routed), [], False)
     if not reading.skip_is_weight and seen.history.has_unknown(reading):
-        paths = [path for branch, named in known.items() if has_run(branch, seen.call) for path in named]
-        due = (path for path in paths if not any(ran >> number & 1 for number in plan.numbers[path]))
-        yield Fit(_spelled_alike(seen, reading, plan, _numbers(plan, list(due))), [], False)
+        due = _numbers(plan, list(_awaiting_add(seen, reading, plan, known, ran)))
+        yield Fit(_spelled_alike(seen, reading, plan, due), [], False)
+
+
+def _awaiting_add(seen: AddInCall, reading: Reading, plan: Plan, known: Branches, ran: int) -> Iterator[str | None]:
+    """The branches that have run, and have had no site since."""
+    arriving, call = seen.history.arriving(reading), seen.call
+    for branch, paths in known.items():
+        again = arriving is not None and max(_ran_elsewhere(branch), call.ran_at.get(branch, -1)) > arriving.age
+        for path in paths if has_run(branch, call) else ():
+            if again or not any(ran >> number & 1 for number in plan.numbers[path]):
+                yield path
 
 
 def has_run(branch: nn.Module, call: Call) -> bool:
     """Whether a branch has run during a call of its owner, in any thread."""
-    return branch in call.active or ((handle := vars(branch).get(HANDLE)) is not None and handle.ran_at > call.serial)
+    return branch in call.active or _ran_elsewhere(branch) > call.serial
+
+
+def _ran_elsewhere(branch: nn.Module) -> int:
+    return getattr(vars(branch).get(HANDLE), "ran_at", -1)
 
 
 def _numbers(plan: Plan, paths: list[str | None]) -> list[int]:

@@ -114,6 +114,7 @@ class Call:
         self.options = options  # of the torch.compile(backend="mhc") or the prepare that it runs under
         self.ddp: nn.Module | None = None if parent is None else parent.ddp
         self.active: set[nn.Module | None] = set()  # the children that have run a layer; None if its own code has
+        self.ran_at: dict[nn.Module | None, int] = {}  # the serial of the latest call of each child that is a branch
         self.serial = next(serials)  # it stands for the call without keeping its module alive
 
     @property
@@ -161,7 +162,8 @@ class Call:
             child, call = call.module, call.parent
 
     def note_branch(self) -> None:
-        call = self.parent
+        if (call := self.parent) is not None:
+            call.ran_at[self.module] = self.serial
         while call is not None and not call.ran_branch:
             call.ran_branch, call = True, call.parent
 

@@ -30,6 +30,9 @@ FAULTS = {
     "parameter_as_input": 97,
     "function_between_blocks": 85,
     "jagged_batch": 329,
+    "replaced_forward_called_directly": 319,
+    "threaded_branch_twice_in_a_call": 259,
+    "checkpoint_inside_a_selective_one": 311,
     "live_trunk_op_before_a_norm": 67,
 }
 SEEDS = {f"{name}-{seed}": seed for seed, name in enumerate(NAMES)} | FAULTS

@@ -247,7 +247,14 @@ def surround(twin, draw, paths, way):
     return "forward of " + visit(twin, paths, lambda m: setattr(m, "forward", functools.partial(way, m.forward)))
 
 
+def hides_edits(twin):
+    """No op shows of an in-place ReLU that a hidden branch applies to the trunk."""
+    twin.may_refuse |= twin.subject.name == "editing"
+
+
 def around_branches(way, twin, draw):
+    if way in (in_thread, in_function):
+        hides_edits(twin)
     if twin.subject.name in SWITCHED and draw.random() < 0.3:
         return "calls in " + visit(twin, toys(twin), lambda module: setattr(module, "via", way))
     return surround(twin, draw, branches(twin, draw), way)
@@ -312,6 +319,7 @@ def foreign_kernels(twin, draw):
 
 @change()
 def branch_scripted(twin, draw):
+    hides_edits(twin)
     return replace(twin, branches(twin, draw, nn.Sequential | nn.Linear | nn.Conv2d), torch.jit.script)
 
 
@@ -319,6 +327,8 @@ def branch_scripted(twin, draw):
 def branch_rebuilt(twin, draw):
     """Another container takes over the layers, and may be scripted."""
     finish = draw.choice([torch.jit.script, torch.jit.script, nn.Module.cpu])
+    if finish is torch.jit.script:
+        hides_edits(twin)
     paths = branches(twin, draw, nn.Sequential)
     replace(twin, paths, lambda old: finish(nn.Sequential(collections.OrderedDict(old.named_children()))))
     return " ".join(paths) + ", scripted" * (finish is torch.jit.script)
