@@ -17,8 +17,9 @@ from mhc_compile.adapters import owners, switches
 from mhc_compile.compat import modules
 from mhc_compile.definition import Rule
 from mhc_compile.model import attach, encoding, wrappers
-from mhc_compile.model.plan import COVERED, FORMAT_KEY, HANDLE, WRAPPED, Plan, Slot
+from mhc_compile.model.plan import COVERED, FORMAT_KEY, HANDLE, PLAN_KEY, WRAPPED, Plan, Slot
 from mhc_compile.model.wrappers import Handle, Wrapped
+from mhc_compile.optim import optimizers
 from mhc_compile.options import Architecture
 
 _INNER = "_mhc_inner"  # release 0.1.0: for each wrapped method, the instance attribute that it replaced
@@ -78,6 +79,8 @@ def _upgrade_attributes(module: nn.Module) -> None:
         attributes[FORMAT_KEY] = encoding.FORMAT
         modules.remove_hooks(module, _Dropped)
         _upgraded.add(module)
+        if attributes[PLAN_KEY].root:
+            optimizers.watch(module)
 
 
 def _upgrade_plan(plan: Plan, state: dict[str, Any]) -> None:

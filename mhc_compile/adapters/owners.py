@@ -6,7 +6,7 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-from torch import nn
+from torch import Tensor, nn
 
 from mhc_compile.adapters import parking
 from mhc_compile.compat.distributed import holds_dtensors
@@ -17,6 +17,7 @@ from mhc_compile.optim import optimizers, registry
 
 OWNER = "_mhc_owner"  # on a model with adapters: the one whose mixers are attached
 BASE = ""  # the owner of the mixers that a model had before its adapters
+UNLOADED = "_mhc_unloaded"  # and its adapters that were added beside mixers, and that no file has filled
 
 
 def current(base: nn.Module) -> str | None:
@@ -58,6 +59,24 @@ def keep_only(base: nn.Module, names: Collection[str], merged: Collection[str]) 
         optimizers.leave(removed, optimizers.live())
 
 
+def complete_copies(base: nn.Module, names: Collection[str]) -> None:
+    """An adapter that was added, and then given the very weights of another, is its copy. It gets its mixers too."""
+    for name in vars(base).get(UNLOADED, frozenset()).intersection(names) - of(base):
+        if source := next((other for other in sorted(of(base) - {BASE}) if _is_copy(base, name, other)), None):
+            switch(base, None)
+            parking.duplicate(base, source, name)
+
+
+def _is_copy(base: nn.Module, name: str, source: str) -> bool:
+    def weights(adapter: str) -> dict[str, Tensor]:
+        named = ((f"{key}.", item) for key, item in base.named_parameters())
+        return {key.replace(f".{adapter}.", "."): item for key, item in named if f".{adapter}." in key}
+
+    ours, theirs = weights(name), weights(source)
+    comparable = bool(ours) and ours.keys() == theirs.keys() and not holds_dtensors(base)
+    return comparable and all(not item.is_meta and item.equal(theirs[key].to(item)) for key, item in ours.items())
+
+
 def switch(base: nn.Module, owner: str | None) -> None:
     """Attach an owner's mixers, or none if it has none."""
     previous = current(base)
@@ -77,19 +96,21 @@ def switch(base: nn.Module, owner: str | None) -> None:
         vars(base)[OWNER] = owner
         wrappers.wrap(base)
         attach.cover(base)
+        optimizers.watch(base)
 
 
 def _take_root(base: nn.Module) -> None:
     """Make the base model whole by itself. What was prepared around it, such as PEFT's wrapper, becomes plain."""
     attach.make_root(base)
     inside = set(base.modules())
-    for outer in [model for model in registry.models if model is not base and base in model.modules()]:
+    for outer in [model for model in registry.models() if model is not base and base in model.modules()]:
         outside = [module for module in outer.modules() if module not in inside]
         if not any(map(mixers.own_names, outside)):
             for module in outside:
                 attach.clear(module)
             wrappers.unwrap(outer)
     wrappers.wrap(base)
+    optimizers.watch(base)
 
 
 def _set_active(base: nn.Module, active: bool) -> None:

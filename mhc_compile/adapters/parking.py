@@ -1,5 +1,7 @@
 """Mixers that wait while those of another adapter run. They stay parameters of their module, under other names."""
 
+import copy
+
 from torch import nn
 
 from mhc_compile.model import attach, mixers
@@ -25,10 +27,19 @@ def park(model: nn.Module, owner: str) -> None:
     """Leave the model plain, with its mixers waiting under ``owner``."""
     for module in model.modules():
         if (plan := plan_of(module)) is not None:
-            vars(module)[_PLANS] = {**vars(module).get(_PLANS, {}), owner: plan}
-            for name in mixers.names(plan):
-                module.register_parameter(f"{PREFIX}{owner}_{name}", getattr(module, name))
+            _put(module, owner, plan, {name: getattr(module, name) for name in mixers.names(plan)})
         attach.clear(module)
+
+
+def duplicate(model: nn.Module, source: str, owner: str) -> None:
+    for module, (plan, parameters) in parked(model, source).items():
+        _put(module, owner, plan, copy.deepcopy(parameters))
+
+
+def _put(module: nn.Module, owner: str, plan: Plan, parameters: dict[str, nn.Parameter]) -> None:
+    vars(module)[_PLANS] = {**vars(module).get(_PLANS, {}), owner: plan}
+    for name, parameter in parameters.items():
+        module.register_parameter(f"{PREFIX}{owner}_{name}", parameter)
 
 
 def unpark(model: nn.Module, owner: str) -> None:

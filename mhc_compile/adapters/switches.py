@@ -1,6 +1,6 @@
 """The methods that switch a model's adapters, wrapped on that model alone once it has mixers.
 
-    peft_model.set_adapter = Switch(peft_model, "set_adapter")
+    peft_model.set_adapter = Bound(_switch, peft_model, "set_adapter")
 
 PEFT's wrapper, its tuner, and a model of transformers or diffusers each have such methods. All of them end in the
 adapter layers, so after any of them the layers say which mixers to run.
@@ -10,7 +10,6 @@ import contextlib
 import gc
 import inspect
 import sys
-import weakref
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
@@ -19,7 +18,7 @@ from torch import nn
 from mhc_compile.adapters import owners, parking
 from mhc_compile.compat import modules
 from mhc_compile.errors import MHCError
-from mhc_compile.model import mixers, undo
+from mhc_compile.model import bound, mixers, undo
 from mhc_compile.optim import optimizers
 from mhc_compile.pickling import stable
 
@@ -39,13 +38,14 @@ def _is_a(module: object, *names: str) -> bool:
 def base_of(model: Any) -> nn.Module:
     """The model inside PEFT's wrappers."""
     if _is_a(model := modules.unwrap(model), "PeftModel", "PeftMixedModel"):
-        model = model.base_model
+        model = getattr(model, "base_model", model)  # its constructor may have failed
     return modules.unwrap(model.model if _is_a(model, "BaseTuner", "AdaptionPromptModel") else model)
 
 
 def _status(model: Any) -> _Status:
+    """Read from the layers. Prompt learning has none."""
     layers: list[Any] = [item for item in base_of(model).modules() if _is_a(item, "BaseTunerLayer")]
-    if not layers and _is_a(model := modules.unwrap(model), "PeftModel"):  # prompt learning
+    if not layers and _is_a(model := modules.unwrap(model), "PeftModel") and not _is_a(model.base_model, "BaseTuner"):
         return _Status(model.active_adapters, not getattr(model, "_adapters_disabled", False), [])
     return _Status(
         list(dict.fromkeys(name for layer in layers for name in layer.active_adapters)),
@@ -76,34 +76,22 @@ def claim(model: nn.Module) -> None:
 
 
 def wrap(model: nn.Module) -> None:
-    vars(model).update({name: Switch(model, name) for name in _METHODS if hasattr(type(model), name)})
+    vars(model).update({name: bound.Bound(_switch, model, name) for name in _METHODS if hasattr(type(model), name)})
 
 
 def remove(model: nn.Module) -> None:
     """Drop the mixers that wait, also from optimizers, and take the wrappers off."""
     if parked := [parameter for owner in parking.owners(model) for parameter in parking.discard(model, owner)]:
         optimizers.leave(parked, optimizers.live())
-    for attributes in map(vars, model.modules()):
-        for name in [name for name, value in attributes.items() if type(value) is Switch or name == owners.OWNER]:
-            del attributes[name]
+    for module in model.modules():
+        bound.remove(module, _switch)
+        for name in (owners.OWNER, owners.UNLOADED):
+            vars(module).pop(name, None)
 
 
-class Switch:
-    """The reference is weak, so that ``del model`` frees the weights at once."""
-
-    def __init__(self, model: nn.Module, name: str) -> None:
-        self.model, self.name = weakref.ref(model), name
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if (model := self.model()) is None:
-            raise MHCError(f"The model was deleted before this call of its {self.name}. Keep it in a variable.")
-        return _METHODS[self.name](getattr(type(model), self.name), model, *args, **kwargs)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _new_switch, (self.model(), self.name)
-
-
-_new_switch = stable("switch")(Switch)
+@stable("switch")
+def _switch(model: nn.Module, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    return _METHODS[name](getattr(type(model), name), model, *args, **kwargs)
 
 
 @contextlib.contextmanager
@@ -116,6 +104,7 @@ def following(model: Any) -> Iterator[None]:
         yield
         now = _status(model)
         owners.keep_only(base, getattr(model, "peft_config", {}), before.merged)
+        owners.complete_copies(base, now.active)
         owners.follow(base, now.active, now.enabled)
     if current := owners.current(base):
         # The mixers train when their adapter does. Where that did not change, the user's own choice stays.

@@ -16,6 +16,7 @@ from mhc_compile.errors import MHCError
 
 MARK = "mhc (this checkpoint has mHC mixers: import mhc_compile before calling from_pretrained)"  # in saved configs
 OLD_FILE = "mhc_mixers.safetensors"  # format 1 kept an adapter's mixers beside it
+NOTICE = "-99999-of-99999.safetensors"  # ends the name of the shard that stops other loaders
 _FOLDER_FILES = [
     name + index
     for name in (
@@ -49,6 +50,10 @@ def read(path: str | os.PathLike[str], entries_only: bool = False) -> Checkpoint
         raise
     except Exception as error:  # a damaged pickle can raise anything
         raise MHCError(f"The checkpoint {path} is truncated, damaged or of another format ({error}).") from error
+
+
+def is_notice(path: object) -> bool:
+    return str(path).endswith(NOTICE)
 
 
 def is_marked(config: str | os.PathLike[str]) -> bool:
@@ -95,7 +100,9 @@ def _agree(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
 def _read_index(path: Path, entries_only: bool) -> dict[str, Any]:
     index = json.loads(path.read_bytes())
     places = index.get("weight_map", index)  # accelerate also takes the bare map
-    places = parts.entries(places) if entries_only else places
+    places = {
+        key: name for key, name in places.items() if (parts.is_entry(key) or not entries_only) and not is_notice(name)
+    }
     shards = {name: read(path.with_name(name), entries_only).state for name in set(places.values()) - {path.name}}
     if absent := [key for key, name in places.items() if key not in shards.get(name, ())]:
         raise MHCError(f"{path} lists {parts.some(absent)}, which its shards lack. They are from different saves.")

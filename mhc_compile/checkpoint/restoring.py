@@ -18,6 +18,8 @@ from mhc_compile.model import attach, mixers, undo, wrappers
 from mhc_compile.model.plan import Plan, plan_of
 from mhc_compile.optim import optimizers
 
+LOAD_FIRST = "Call mhc_compile.load(model, folder) first, before you shard or wrap the model."
+
 
 def checked(model: nn.Module, state: Mapping[str, Any]) -> Parts:
     """The entries of a whole checkpoint, once it is certain that ``restore`` can take them."""
@@ -88,6 +90,25 @@ def installing(model: nn.Module, found: Parts, replaced: Collection[nn.Module]) 
         switches.adopt(model, _parameters(model).keys() - before.keys() if added else ())
 
 
+@contextlib.contextmanager
+def changing_plans_only(found: Parts) -> Iterator[None]:
+    """Around a loader that writes into the mixers where they are. Each stored plan must have the model's own mixers."""
+    changes: Parts = {}
+    for module, plan in parts.planned(found).items():
+        own, part = plan_of(module), {module: parts.Part(found[module].path, plan)}
+        parts.require_same_architecture(part, [own] if own else [])
+        if layout(plan) != layout(own):
+            raise MHCError(
+                f"The checkpoint has other mHC sites in '{found[module].path}' than the model has. {LOAD_FIRST}"
+            )
+        changes.update(part if plan != own else {})
+    inner = {item for module in changes for item in module.modules() if item is not module}
+    with contextlib.ExitStack() as stack:
+        for top in changes.keys() - inner:
+            stack.enter_context(installing(top, {item: changes[item] for item in top.modules() if item in changes}, ()))
+        yield
+
+
 def _set_plans(model: nn.Module, found: Parts, replaced: Collection[nn.Module]) -> None:
     old, before, stored = mixers.plans(model), _parameters(model), parts.planned(found)
     rooted = any(plan.root for plan in stored.values())
@@ -145,16 +166,4 @@ def _fill(module: nn.Module, name: str, value: Any, like: Tensor) -> None:
         device = value.device if like.is_meta else like.device
         parameter = nn.Parameter(torch.empty_like(parameter, device=device), parameter.requires_grad)
         module.register_parameter(name, parameter)
-    assign(parameter, value)
-
-
-@torch.no_grad()
-def assign(parameter: Any, value: Any) -> None:
-    """Copy a value into a parameter, where either may be sharded."""
-    if is_dtensor(parameter) and not is_dtensor(value):
-        from torch.distributed.tensor import distribute_tensor
-
-        value = distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None)
-    elif is_dtensor(value) and not is_dtensor(parameter):
-        value = value.full_tensor()
-    parameter.copy_(value)
+    mixers.assign(parameter, value)

@@ -12,7 +12,7 @@ from mhc_compile.adapters import parking
 from mhc_compile.checkpoint import parts, restoring, saving
 from mhc_compile.checkpoint.parts import Parts
 from mhc_compile.compat import modules
-from mhc_compile.compat.distributed import is_dtensor
+from mhc_compile.compat.distributed import has_fsdp1, is_dtensor
 from mhc_compile.errors import MHCError
 from mhc_compile.model import encoding, mixers, undo
 from mhc_compile.model.plan import FORMAT_KEY, PLAN_KEY, Plan, plan_of
@@ -20,8 +20,11 @@ from mhc_compile.model.plan import FORMAT_KEY, PLAN_KEY, Plan, plan_of
 
 def load(model: nn.Module, state: Mapping[str, Any], strict: bool, copy_in: Callable[[Mapping[str, Any]], Any]) -> Any:
     """``copy_in`` is torch's own load."""
-    inner, own = saving.require_module(model, "load_state_dict"), _tensors(model)
-    weights = parts.without_entries(state)
+    inner = saving.require_module(model, "load_state_dict")
+    if has_fsdp1(model):  # its state_dict is a collective, and its parameters are flat
+        with restoring.changing_plans_only(parts.gather(inner, _paired(parts.within(inner, state)))):
+            return copy_in({key: value for key, value in state.items() if not parts.is_plan_entry(key)})
+    own, weights = _tensors(model), parts.without_entries(state)
     if weights and own.keys().isdisjoint(weights):
         return copy_in(state)  # under other names no weight is loaded, and torch says so
 
@@ -62,6 +65,14 @@ def load(model: nn.Module, state: Mapping[str, Any], strict: bool, copy_in: Call
     for root in reset:
         restoring.reset(root)
     return result
+
+
+def taking_plans(model: nn.Module, found: Parts) -> contextlib.AbstractContextManager[None]:
+    """Around a loader that fills only the parameters that the model has: give it the checkpoint's plans, if other."""
+    if (replaced := _replaced(model, found, lambda module: False)) is None:
+        return contextlib.nullcontext()
+    restoring.check(model, found, replaced)
+    return restoring.installing(model, found, replaced)
 
 
 def _tensors(model: nn.Module) -> dict[str, Any]:

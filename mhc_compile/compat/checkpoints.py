@@ -5,6 +5,7 @@ import torch
 # Beneath load, once each Stateful has given its state dict; and beneath set_model_state_dict and set_state_dict.
 LOAD = "torch.distributed.checkpoint.state_dict_loader:_load_state_dict"
 SET_MODEL = "torch.distributed.checkpoint.state_dict:_load_model_state_dict"
+COMPILED = "_orig_mod."  # what starts the keys of a compiled wrapper
 
 _IN_METADATA = {
     "torch.distributed.checkpoint.metadata": (

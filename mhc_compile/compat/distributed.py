@@ -21,6 +21,10 @@ def is_fsdp_unit(module: nn.Module | None) -> bool:
     return hasattr(type(module), "_get_fsdp_state")
 
 
+def has_fsdp1(model: nn.Module) -> bool:
+    return any("_fsdp_wrapped_module" in module._modules for module in model.modules())
+
+
 def fsdp_parameters(model: nn.Module) -> set[tuple[nn.Module, str]]:
     """The owner and name of each parameter whose gradient one of the model's FSDP2 groups reduces."""
     found: set[tuple[nn.Module, str]] = set()

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from mhc_compile.compat import frames, tensors
-from mhc_compile.compat.distributed import fsdp_parameters, is_fsdp_unit, is_replicated
+from mhc_compile.compat import frames, modules, tensors
+from mhc_compile.compat.distributed import fsdp_parameters, is_replicated
 from mhc_compile.errors import MHCError
 from mhc_compile.model import mixers
 from mhc_compile.runtime.calls import Call
@@ -35,9 +35,9 @@ def require_reduced(site: Site) -> None:
 def ahead_of_streams(hidden: Tensor, streams: Tensor, call: Call) -> Tensor:
     """Have the backward reach a unit's output before the streams that leave with it.
 
-    FSDP2 gathers a unit's weights in a hook on its output, and a norm on the trunk needs them for the streams too.
+    FSDP gathers a unit's weights in a hook on its output, and a norm on the trunk needs them for the streams too.
     Autograd runs the youngest node first, so a copy does it. Where one node makes both, none is needed.
     """
     if streams.grad_fn is None or tensors.base(hidden).grad_fn is tensors.base(streams).grad_fn:
         return hidden
-    return hidden.clone() if any(is_fsdp_unit(outer.module) for outer in call.path) else hidden
+    return hidden.clone() if any(modules.is_sharded(outer.module) for outer in call.path) else hidden

@@ -102,4 +102,9 @@ def _borders(facts: Facts, site: Reading) -> Iterator[tuple[Any, bool]]:
             elif nodes.name(node) == "full_tensor":
                 yield nodes.example(node.all_input_nodes[0]), True
             elif node not in facts.layers and not _COLLECTIVE.fullmatch(nodes.name(node)):
-                pending += [item for item in (node.users if forwards else node.all_input_nodes) if item not in pending]
+                # The recorder guesses what an unwrapping came from, and may name values from before the DTensor too.
+                unwrapped = [
+                    item for item in node.all_input_nodes if item in branch and is_dtensor(nodes.example(item))
+                ]
+                following = node.users if forwards else unwrapped or node.all_input_nodes
+                pending += [item for item in following if item not in pending]

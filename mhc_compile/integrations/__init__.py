@@ -1,7 +1,7 @@
 """One file for each library whose saving and loading would lose mixers, and the table of what we patch in them."""
 
 from mhc_compile.compat import checkpoints
-from mhc_compile.integrations import accelerate, diffusers, patching, peft, torch, transformers
+from mhc_compile.integrations import accelerate, deepspeed, diffusers, lightning, patching, peft, torch, transformers
 from mhc_compile.integrations.patching import Library
 
 LIBRARIES = [
@@ -24,10 +24,11 @@ LIBRARIES = [
             "transformers.trainer_utils:load_sharded_checkpoint": transformers.load_shards,
         },
         {"transformers.fusion_mapping": transformers.accept_mark},
+        {"transformers.distributed.mixin:DistributedMixin.maybe_distribute_model": transformers.distribute},
     ),
     Library(
         "peft",
-        "0.18",
+        "0.15",
         "1",
         {
             "peft.utils.save_and_load:get_peft_model_state_dict": peft.get_state,
@@ -50,6 +51,7 @@ LIBRARIES = [
             "diffusers.configuration_utils:ConfigMixin._dict_from_json_file": diffusers.read_config,
             "diffusers.models.modeling_utils:ModelMixin._load_pretrained_model": diffusers.load_weights,
             "diffusers.training_utils:EMAModel.save_pretrained": diffusers.save_average,
+            "diffusers.loaders.peft:PeftAdapterMixin.save_lora_adapter": diffusers.save_adapter,
         },
     ),
     Library(
@@ -62,10 +64,16 @@ LIBRARIES = [
             "accelerate.utils.modeling:check_device_map": accelerate.check_device_map,
             "accelerate.utils.modeling:named_module_tensors": accelerate.offloaded_tensors,
             "accelerate.hooks:AlignDevicesHook.init_hook": accelerate.init_hook,
-            "accelerate.hooks:add_hook_to_module": accelerate.change_hook,
-            "accelerate.hooks:remove_hook_from_module": accelerate.change_hook,
             "accelerate.utils.other:extract_model_from_parallel": accelerate.unwrap_model,
         },
+        newer={"accelerate.utils.fsdp_utils:fsdp2_load_full_state_dict": accelerate.load_into_shards},
+    ),
+    Library("deepspeed", "0.20", "1", {"deepspeed.runtime.engine:DeepSpeedEngine.__init__": deepspeed.build_engine}),
+    *(
+        Library(
+            name, "2.3", "3", {f"{name}.strategies.model_parallel:_load_raw_module_state": lightning.load_module_state}
+        )
+        for name in ("lightning.fabric", "lightning_fabric")
     ),
 ]
 

@@ -1,7 +1,7 @@
 """accelerate's big-model loading and its unwrapping. Mixers are small, so they are never offloaded."""
 
+import contextlib
 import contextvars
-import types
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from torch import nn
 
 from mhc_compile.adapters import parking
 from mhc_compile.checkpoint import files, parts, restoring
-from mhc_compile.integrations.patching import Call
+from mhc_compile.integrations.patching import Call, shadowed
 from mhc_compile.integrations.torch import from_rank_0
 from mhc_compile.model import mixers, wrappers
 
@@ -59,8 +59,8 @@ def _is_whole(model: nn.Module, keys: Collection[str]) -> bool:
     return {weight for name, weight in weights.items() if name in keys} == set(weights.values())
 
 
-def read_shard(call: Call) -> Any:
-    state = call()
+def read_shard(call: Call, checkpoint_file: Any) -> Any:
+    state = {} if files.is_notice(checkpoint_file) and _loading.get() else call()
     if (arrive := _loading.get()) is None:
         return state
     arrive(state)
@@ -69,10 +69,22 @@ def read_shard(call: Call) -> Any:
 
 def check_device_map(call: Call, model: Any) -> Any:
     """A plan needs no device, and a map that was made for the plain model names no mixer."""
-    if mixers.plans(model):
-        state = parts.without_entries(model.state_dict())
-        model = types.SimpleNamespace(named_modules=model.named_modules, state_dict=lambda: state)
-    return call(model=model)
+    with _hiding(model, parts.is_entry):
+        return call()
+
+
+def load_into_shards(call: Call, model: nn.Module, full_sd: Any) -> Any:
+    """It takes each entry for a parameter or a buffer. The state dict is the model's own, so its plans are in place."""
+    with _hiding(model, parts.is_plan_entry):
+        return call(full_sd={key: value for key, value in full_sd.items() if not parts.is_plan_entry(key)})
+
+
+def _hiding(model: nn.Module, is_hidden: Callable[[str], bool]) -> contextlib.AbstractContextManager[None]:
+    def state_dict(*args: Any, **kwargs: Any) -> dict[str, Any]:
+        return {key: value for key, value in whole(*args, **kwargs).items() if not is_hidden(key)}
+
+    whole = model.state_dict
+    return shadowed(model, state_dict=state_dict) if mixers.plans(model) else contextlib.nullcontext()
 
 
 def offloaded_tensors(call: Call, remove_non_persistent: bool) -> Iterator[tuple[str, Any]]:
@@ -90,15 +102,6 @@ def init_hook(call: Call, self: Any, module: nn.Module) -> Any:
         for name, parameter in module.named_parameters(recurse=self.place_submodules):
             if _stays(name) and not parameter.is_meta:
                 parameter.data = parameter.data.to(self.execution_device)
-    return result
-
-
-def change_hook(call: Call, module: nn.Module) -> Any:
-    """Both go back to the ``forward`` from before the first hook, which drops a wrapper of ours that came later."""
-    later = hasattr(module, "_old_forward") and wrappers.is_wrapper(module.forward)
-    result = call()
-    if later:
-        wrappers.rewrap(module, ["forward"])
     return result
 
 

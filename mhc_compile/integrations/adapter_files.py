@@ -57,6 +57,8 @@ def checked(base: nn.Module, state: Mapping[str, Any]) -> Parts:
 def give(base: nn.Module, name: str, found: Parts) -> None:
     """Make checked parts an adapter's mixers. Call it inside ``switches.following``."""
     known = owners.of(base)
+    if name in vars(base).get(owners.UNLOADED, ()):
+        vars(base)[owners.UNLOADED] -= {name}
     if name in known or (found and not (owners.BASE in known and _same(found, _parts(base, owners.BASE)))):
         owners.switch(base, name)
         restoring.restore(base, found)

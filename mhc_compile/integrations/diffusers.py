@@ -12,10 +12,11 @@ from typing import Any
 
 from torch import nn
 
+from mhc_compile.adapters import owners
 from mhc_compile.checkpoint import files, parts, restoring
 from mhc_compile.checkpoint.files import MARK
 from mhc_compile.errors import MHCError
-from mhc_compile.integrations.patching import Call
+from mhc_compile.integrations.patching import Call, shadowed
 from mhc_compile.model import mixers
 from mhc_compile.optim import registry
 
@@ -55,7 +56,7 @@ def load_weights(call: Call, model: Any, state_dict: Any, resolved_model_file: A
 def save_average(call: Call, self: Any) -> Any:
     """It copies its tensors, by position, into a new plain model. That one needs the averaged model's plan."""
     kind, shapes = self.model_cls, [item.shape for item in self.shadow_params]
-    models = (module for model in registry.models for module in model.modules() if type(module) is kind)
+    models = (module for model in registry.models() for module in model.modules() if type(module) is kind)
     sources = [
         item for item in models if mixers.has_mixers(item) and [each.shape for each in item.parameters()] == shapes
     ]
@@ -72,8 +73,20 @@ def save_average(call: Call, self: Any) -> Any:
         restoring.restore(model, restoring.checked(model, sources[0].state_dict()))
         return model
 
-    self.model_cls = types.SimpleNamespace(from_config=from_config)
-    try:
+    with shadowed(self, model_cls=types.SimpleNamespace(from_config=from_config)):
         return call()
-    finally:
-        self.model_cls = kind
+
+
+def save_adapter(call: Call, self: Any, adapter_name: str | None, safe_serialization: bool) -> Any:
+    """The file's metadata names the mark as its way to initialise weights. PEFT knows none such, and prints it."""
+    config = getattr(self, "peft_config", {}).get(adapter_name)
+    if config is None or owners.chosen(self, [adapter_name or ""]) is None:
+        return call()
+    if not safe_serialization or "init_lora_weights" not in (fields := config.to_dict()):
+        raise MHCError(
+            "Only a LoRA in a safetensors file can declare its mHC mixers, and other loaders would drop them. Leave "
+            "out safe_serialization=False, or use mhc_compile.save(model, path)."
+        )
+    fields["init_lora_weights"] = MARK + json.dumps(fields["init_lora_weights"])
+    with shadowed(config, to_dict=lambda: fields):
+        return call()

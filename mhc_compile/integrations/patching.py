@@ -9,13 +9,14 @@ If the release is out of range, or lacks one target or argument, none of the lib
 refuse whatever has mixers, and pass everything else on.
 """
 
+import contextlib
 import functools
 import importlib.abc
 import importlib.util
 import inspect
 import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -39,34 +40,41 @@ class Library:
     below: str
     patches: Mapping[str, Call]  # by "module:function" or "module:Class.method"
     setups: Mapping[str, Callable[[Any], None]] = field(default_factory=dict)  # by module: entries in its registries
-    fault: str | None = None
+    newer: Mapping[str, Call] = field(default_factory=dict)  # patches of features that the oldest release lacks
+    missing: str | None = None
 
-    @property
-    def modules(self) -> set[str]:
-        return {target.partition(":")[0] for target in (*self.patches, *self.setups)}
+    def modules(self, *more: str) -> set[str]:
+        return {target.partition(":")[0] for target in (*self.patches, *self.setups, *more)}
 
     def adapt(self, module: ModuleType) -> None:
-        self.fault = self.fault or self._check_release()
-        for target in (*self.patches, *self.setups):
-            if target.partition(":")[0] == module.__name__:
-                try:
-                    self._patch(module, target) if target in self.patches else self.setups[target](module)
-                except (AttributeError, KeyError):
-                    self.fault = self.fault or f"lacks {target.replace(':', '.')} as it is in the tested releases"
+        for target, function in {**self.patches, **self.newer, **self.setups}.items():
+            name, _, path = target.partition(":")
+            try:
+                if name == module.__name__ and (path or self.fault is None):
+                    self._patch(module, path, function) if path else function(module)
+            except (AttributeError, KeyError) as error:
+                if target not in self.newer or isinstance(error, KeyError):
+                    self.missing = f"lacks {name}.{path} as it is in the tested releases"
+
+    @property
+    def fault(self) -> str | None:
+        if "_other_release" not in vars(self):  # a package may set its version after it has imported our target
+            self._other_release = self._check_release()
+        return self._other_release or self.missing
 
     def _check_release(self) -> str | None:
         package = sys.modules[self.name.partition(".")[0]]
         if not _release(self.oldest) <= _release(getattr(package, "__version__", "0")) < _release(self.below):
             return f"is release {getattr(package, '__version__', '0')}"
-        for name in self.modules - sys.modules.keys():
+        for name in self.modules() - sys.modules.keys():
             path = Path(package.__path__[0], *name.split(".")[1:])
             if not path.is_dir() and not any(path.parent.glob(f"{path.name}.py*")):
                 return f"lacks {name}"
         return None
 
-    def _patch(self, module: ModuleType, target: str) -> None:
-        *path, name = target.partition(":")[2].split(".")
-        owner, wrapper = functools.reduce(getattr, path, module), self.patches[target]
+    def _patch(self, module: ModuleType, target: str, wrapper: Call) -> None:
+        *path, name = target.split(".")
+        owner = functools.reduce(getattr, path, module)
         found = inspect.getattr_static(owner, name)
         original = found.__func__ if isinstance(found, staticmethod | classmethod) else found
         theirs, wanted = inspect.signature(original).parameters, list(inspect.signature(wrapper).parameters)[1:]
@@ -101,6 +109,20 @@ class Library:
                 f"{self.name.partition('.')[0]}>={self.oldest},<{self.below}, or use mhc_compile.save and load."
             )
         return value
+
+
+@contextlib.contextmanager
+def shadowed(owner: object, **values: Any) -> Iterator[None]:
+    """Inside, this one object has other attributes."""
+    attributes = vars(owner)
+    before = {name: attributes[name] for name in values if name in attributes}
+    attributes.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del attributes[name]
+        attributes.update(before)
 
 
 def _release(version: str) -> list[int]:
@@ -141,7 +163,7 @@ class _AfterImport(importlib.abc.MetaPathFinder):
 
 def install(libraries: Sequence[Library]) -> None:
     """Patch each module now, or when it is imported."""
-    by_module = {name: library for library in libraries for name in library.modules}
+    by_module = {name: library for library in libraries for name in library.modules(*library.newer)}
     sys.meta_path.insert(0, _AfterImport({name: item for name, item in by_module.items() if name not in sys.modules}))
     for name in [name for name in by_module if sys.modules.get(name) is not None]:
         by_module[name].adapt(sys.modules[name])

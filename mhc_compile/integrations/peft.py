@@ -16,7 +16,7 @@ from mhc_compile.adapters import owners, switches
 from mhc_compile.adapters.switches import base_of
 from mhc_compile.checkpoint import files, parts
 from mhc_compile.checkpoint.files import MARK, OLD_FILE
-from mhc_compile.compat import modules
+from mhc_compile.compat import checkpoints, modules
 from mhc_compile.compat.distributed import is_dtensor
 from mhc_compile.errors import MHCError
 from mhc_compile.integrations import adapter_files
@@ -37,12 +37,17 @@ def receiving(model: Any, name: str, state: Mapping[str, Any]) -> Iterator[None]
         adapter_files.give(base, name, found)
 
 
-def inject_adapter(call: Call, self: Any, model: Any) -> Any:
+def inject_adapter(call: Call, self: Any, model: Any, adapter_name: str) -> Any:
+    config = self.peft_config[adapter_name]
+    if isinstance(start := getattr(config, "init_lora_weights", None), str) and start.startswith(MARK):
+        config.init_lora_weights = json.loads(start.removeprefix(MARK))  # from diffusers' file of an adapter
     if not owners.of(model):
         return call()
     with switches.following(self):
         switches.wrap(self)
-        return call()
+        result = call()
+    vars(model)[owners.UNLOADED] = vars(model).get(owners.UNLOADED, frozenset()) | {adapter_name}
+    return result
 
 
 def get_state(call: Call, model: Any, state_dict: Any, adapter_name: str) -> Any:
@@ -50,7 +55,9 @@ def get_state(call: Call, model: Any, state_dict: Any, adapter_name: str) -> Any
         return call()
     prefix = next(path for path, module in parts.by_path(model).items() if module is base)
     given = {modules.plain_path(key): value for key, value in (state_dict or {}).items()}
-    result = parts.without_entries(call())
+    if state_dict and model is modules.unwrap(model):  # Trainer gives the state dict of the compiled wrapper
+        state_dict = {key.removeprefix(checkpoints.COMPILED): value for key, value in state_dict.items()}
+    result = parts.without_entries(call(state_dict=state_dict))
     whole = not any(map(is_dtensor, result.values()))  # as PEFT left its own
     entries: dict[str, Any] = adapter_files.entries(base, adapter_name, prefix, given)
     return result | {key: item.full_tensor() if whole and is_dtensor(item) else item for key, item in entries.items()}

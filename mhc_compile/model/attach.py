@@ -8,15 +8,20 @@ import torch
 from torch import nn
 
 from mhc_compile.compat import modules
-from mhc_compile.model import branches, encoding, mixers
+from mhc_compile.model import bound, branches, encoding, mixers
 from mhc_compile.model.plan import COVERED, FORMAT_KEY, PLAN_KEY, PLANNED_AS, Plan, plan_of
 from mhc_compile.pickling import stable
+
+_RESET = "reset_parameters"
+WATCHED = "_mhc_watched"  # on a model whose optimizers are watched
 
 
 def set_plan(module: nn.Module, plan: Plan, device: torch.device | str) -> list[nn.Parameter]:
     """Give a module a plan, or a longer one. Returns the parameters that this adds."""
     if plan_of(module) is None:
         module.register_state_dict_post_hook(store_plan)
+    if plan.slots and (hasattr(type(module), _RESET) or next(module.parameters(recurse=False), None) is None):
+        vars(module).setdefault(_RESET, bound.Bound(_reset_parameters, module))
     known = set(mixers.own_names(module))
     vars(module).update({PLAN_KEY: plan, FORMAT_KEY: encoding.FORMAT})
     added = []
@@ -26,6 +31,15 @@ def set_plan(module: nn.Module, plan: Plan, device: torch.device | str) -> list[
                 module.register_parameter(name, parameter := nn.Parameter(value))
                 added.append(parameter)
     return added
+
+
+@stable("reset_parameters")
+def _reset_parameters(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Frameworks that build on the meta device call it on each module that has parameters of its own."""
+    result = getattr(type(module), _RESET)(module, *args, **kwargs) if hasattr(type(module), _RESET) else None
+    for name, value in mixers.fresh_state(module, "cpu").items():
+        mixers.assign(getattr(module, name), value)
+    return result
 
 
 def make_root(model: nn.Module) -> None:
@@ -58,8 +72,9 @@ def clear(module: nn.Module) -> None:
     """Take a module's own plan and mixers off it."""
     for name in mixers.own_names(module):
         delattr(module, name)
-    for name in (PLAN_KEY, FORMAT_KEY, COVERED, PLANNED_AS):
+    for name in (PLAN_KEY, FORMAT_KEY, COVERED, PLANNED_AS, WATCHED):
         vars(module).pop(name, None)
+    bound.remove(module, _reset_parameters)
     modules.remove_hooks(module, store_plan, keep_unfused)
 
 

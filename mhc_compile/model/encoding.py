@@ -25,14 +25,16 @@ MAX_NUMBER = 2**20
 MAX_AXES = 64
 # What each slot of an earlier format has, without saying so.
 IMPLIED: dict[int, dict[str, Any]] = {
-    1: {"early": True, "waits": None, "recorded": True, "routed": False},
-    2: {"recorded": True, "routed": False},
+    1: {"early": True, "waits": None, "recorded": None, "routed": False},
+    2: {"recorded": None, "routed": False},
 }
 _RANGES = {
     **dict.fromkeys(("chain", "position", "turn", "waits"), range(MAX_NUMBER + 1)),
     "width": range(1, MAX_NUMBER + 1),
     "axis": range(-MAX_AXES, 0),
+    "adds": range(1, MAX_AXES + 1),
 }
+_NULLABLE = ("waits", "adds", "recorded")
 
 # For each plan entry of a live state dict, a weak reference to its module: some loaders write into entries in place.
 sources = WeakIdKeyDictionary()
@@ -115,11 +117,12 @@ def _parse(stored: Any, version: int) -> tuple[Plan, list[str]]:
 
 def _slot(stored: Any) -> Slot:
     for name, allowed in _RANGES.items():
-        value = stored[name]
-        valid = (type(value) is int and value in allowed) or (name == "waits" and value is None)
+        value = stored.get(name) if name == "adds" else stored[name]
+        valid = (type(value) is int and value in allowed) or (name in _NULLABLE and value is None)
         _require(valid, f"{name} is {value!r:.40}, not a whole number from {allowed[0]} to {allowed[-1]}")
     for name in ("early", "recorded", "routed"):
-        _require(type(stored[name]) is bool, f"{name} is neither true nor false")
+        valid = type(stored[name]) is bool or (name in _NULLABLE and stored[name] is None)
+        _require(valid, f"{name} is neither true nor false")
     _require(isinstance(stored["branch"], str | None), "a branch is not a name")
     return Slot(**{**stored, "trunk": None if stored["trunk"] is None else tuple(_texts(stored["trunk"]))})
 

@@ -3,11 +3,13 @@
 import math
 import re
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from mhc_compile.compat import modules
+from mhc_compile.compat.distributed import is_dtensor
 from mhc_compile.definition import EPS, Rule
 from mhc_compile.model.plan import Plan, plan_of
 
@@ -93,3 +95,15 @@ def named_parameters(model: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
     for path, module in modules.unwrap(model).named_modules():
         for name in own_names(module):
             yield modules.plain_path(f"{path}.{name}" if path else name), getattr(module, name)
+
+
+@torch.no_grad()
+def assign(parameter: Any, value: Any) -> None:
+    """Copy a value into a parameter, where either may be sharded."""
+    if is_dtensor(parameter) and not is_dtensor(value):
+        from torch.distributed.tensor import distribute_tensor
+
+        value = distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None)
+    elif is_dtensor(value) and not is_dtensor(parameter):
+        value = value.full_tensor()
+    parameter.copy_(value)

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from mhc_compile.compat import tensors
 from mhc_compile.errors import MHCError, MHCWarning
+from mhc_compile.model import mixers
 from mhc_compile.optim import registry
 from mhc_compile.optim.groups import OWN_OPTIMIZER, held, steps_as_torch
 
@@ -45,15 +46,32 @@ def _install() -> None:
 
 
 def _before_step(optimizer: Optimizer, *_: Any) -> None:
-    if torch.compiler.is_compiling() or registry.optimizers.get(optimizer) is True:
+    """Once an optimizer has passed, its entry is the list of the frozen mixers, any of which may yet thaw."""
+    if torch.compiler.is_compiling():
+        return
+    if isinstance(frozen := registry.optimizers.get(optimizer), list) and not any(
+        item.requires_grad for item in frozen
+    ):
         return
     registry.note(optimizer)
-    names = {item: name for item, name in registry.mixers_beside(optimizer).items() if item.requires_grad}
+    beside = registry.mixers_beside(optimizer)
+    names = {item: name for item, name in beside.items() if item.requires_grad}
     graded = {item for item in names if item.grad is not None}
     if names and not graded:
         return
     if steps_as_torch(optimizer) or not _start_trial(optimizer, names):
-        registry.optimizers[optimizer] = True
+        _passed(optimizer)
+    if not any(isinstance(item, nn.Parameter) for item in held(optimizer)):  # flat copies, of any model's weights
+        training = (model for model in registry.models() if any(item.requires_grad for item in model.parameters()))
+        beside = {item: name for model in training for name, item in mixers.named_parameters(model)}
+    if not any(item.requires_grad for item in beside) and _are_fresh(beside):
+        warnings.warn(
+            "The model trains, but its mHC mixers are all frozen at their initial values, so it stays the plain model. "
+            "Adding a PEFT adapter freezes them: call mhc_compile.prepare after get_peft_model, or call "
+            "requires_grad_() on each of mhc_compile.named_parameters(model) before you build the optimizer.",
+            MHCWarning,
+            stacklevel=3,
+        )
     if graded - held(*registry.optimizers) and (idle := graded - held(*registry.live())):
         warnings.warn(
             f"{min(names[item] for item in idle)} and other mHC mixers get gradients but are in no optimizer, so they "
@@ -62,6 +80,15 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
             MHCWarning,
             stacklevel=3,
         )
+
+
+def _passed(optimizer: Optimizer) -> None:
+    registry.optimizers[optimizer] = [item for item in registry.mixers_beside(optimizer) if not item.requires_grad]
+
+
+def _are_fresh(names: Mapping[Tensor, str]) -> bool:
+    weights = [_values(item) for item, name in names.items() if name.endswith("weight") and not item.is_meta]
+    return any(item.numel() for item in weights) and not any(item.any() for item in weights)
 
 
 def _start_trial(optimizer: Optimizer, names: Mapping[Tensor, str]) -> bool:
@@ -86,7 +113,7 @@ def _after_step(optimizer: Optimizer, *_: Any) -> None:
     if torch.compiler.is_compiling() or not isinstance(trial := registry.optimizers.get(optimizer), _Trial):
         return
     if any(map(_is_live, trial.weights.values())):
-        registry.optimizers[optimizer] = True
+        _passed(optimizer)
     elif trial.was_real(optimizer):
         for item in trial.weights.values():
             _values(item).zero_()

@@ -5,6 +5,7 @@ groups, so that schedulers stay intact.
 """
 
 import functools
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -13,17 +14,23 @@ from torch.optim import Optimizer
 
 from mhc_compile.compat import modules
 from mhc_compile.errors import MHCError
-from mhc_compile.model import mixers
+from mhc_compile.model import attach, mixers
 from mhc_compile.optim import averages, first_steps, groups, registry, resuming
 from mhc_compile.optim.groups import OWN_OPTIMIZER, Group, held
 from mhc_compile.optim.registry import live
+from mhc_compile.pickling import stable
 
-__all__ = ["join", "leave", "live"]
+__all__ = ["join", "leave", "live", "watch"]
 
 
 def join(model: nn.Module, added: Iterable[tuple[nn.Module, nn.Parameter]], optimizers: Sequence[Optimizer]) -> None:
     """Put each parameter, given with its owner, in the model's optimizers. If this raises, it has changed nothing."""
     added, own = list(added), set(model.parameters())
+    if added and registry.is_in_deepspeed(own):
+        raise MHCError(
+            "DeepSpeed has already taken this model's parameters, so it would never train the mHC mixers. Call "
+            "mhc_compile.prepare(model, args), or load the mixers, before deepspeed.initialize or Trainer.train."
+        )
     optimizers = [optimizer for optimizer in optimizers if own & held(optimizer)]
     names = {parameter: modules.plain_path(name) for name, parameter in model.named_parameters()}
     places = list(_places(model, added, optimizers, names))
@@ -32,9 +39,27 @@ def join(model: nn.Module, added: Iterable[tuple[nn.Module, nn.Parameter]], opti
     for optimizer, group, parameter in places:
         _insert(group, parameter, order, names[parameter])
         resuming.start_state(optimizer, parameter)
-    registry.note(*optimizers, with_mixers=[model])
-    resuming.install()
-    first_steps.watch()
+    registry.note(*optimizers)
+    watch(model)
+
+
+def watch(model: nn.Module) -> None:
+    """From now on, look at the steps and states of the model's optimizers, and of those of its copies."""
+    vars(model)[attach.WATCHED] = _Watched(model)
+
+
+class _Watched:
+    def __init__(self, model: nn.Module) -> None:
+        self.model = weakref.ref(model)
+        registry.note(with_mixers=[model])
+        resuming.install()
+        first_steps.watch()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return (bool, ()) if (model := self.model()) is None else (_watched, (model,))
+
+
+_watched = stable("watched")(_Watched)
 
 
 def leave(removed: Iterable[nn.Parameter], optimizers: Sequence[Optimizer]) -> None:

@@ -291,3 +291,12 @@ def test_a_run_resumed_in_a_new_process_continues_exactly(tmp_path):
     subprocess.run([sys.executable, "-c", code, tmp_path], check=True, cwd=ROOT)
     for early in (True, False):
         torch.testing.assert_close(torch.load(tmp_path / f"resumed_{early}.pt"), net.state_dict(), rtol=0, atol=0)
+
+
+def test_reset_parameters_gives_fresh_mixers(trained):
+    """Frameworks call it on each owner of parameters, after building on the meta device."""
+    net = copy.deepcopy(trained).to_empty(device="cpu")
+    for module in net.modules():
+        if list(module.parameters(recurse=False)):
+            module.reset_parameters()
+    torch.testing.assert_close(net.state_dict(), mhc_compile.initialize(copy.deepcopy(net)).state_dict())

@@ -3,9 +3,10 @@
 import subprocess
 import sys
 
+import torch
 from torch import nn
 from torch.distributed._composable.replicate import replicate
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
 from mhc_compile.compat import distributed as compat
 from tests.distributed.common import mesh
@@ -22,6 +23,8 @@ def sees_wrappers():
     assert [compat.is_replicated(module) for module in (model, *model)] == [False, True, False]
     assert [compat.is_dtensor(value) for value in (inner.weight, inner.bias, None)] == [True, False, False]
     assert compat.holds_dtensors(model)
+    flat = nn.Sequential(FullyShardedDataParallel(nn.Linear(2, 2), device_id=torch.device("cpu")))
+    assert (compat.has_fsdp1(flat), compat.has_fsdp1(model)) == (True, False)
 
 
 def test_fsdp_replicate_and_dtensor(on_two_ranks):

@@ -4,14 +4,13 @@ import copy
 
 import pytest
 import torch
-from mhc_compile.distributed.initialization import initialize
 from torch import nn
 from torch.distributed._composable.replicate import replicate
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import mhc_compile
-from mhc_compile import MHCError
+from mhc_compile import MHCError, initialize
 from tests.distributed.common import (
     assert_same_training,
     batch,

@@ -14,7 +14,7 @@ import torch.distributed.checkpoint as dcp
 import transformers
 from torch.distributed.checkpoint.state_dict import get_state_dict
 
-from tests.integrations.toys import IDS, Custom, Lit, X, llama, lora, output, stack, t5, trained, unet
+from tests.integrations.toys import IDS, Custom, Lit, WithAdapters, X, llama, lora, output, stack, t5, trained, unet
 
 Auto = transformers.AutoModelForCausalLM
 
@@ -115,6 +115,22 @@ def adapted(**options):
     return peft.get_peft_model(llama(), lora(), **options)
 
 
+def diffusers_lora(folder):
+    (model := unet(WithAdapters)).add_adapter(lora(target_modules=["to_q"]))
+    trained(model).save_lora_adapter(folder)
+    return model
+
+
+def load_diffusers_lora(folder):
+    (model := unet(WithAdapters)).load_lora_adapter(folder, prefix=None, weight_name="pytorch_lora_weights.safetensors")
+    return model
+
+
+def with_plain_config(folder):
+    (model := pretrained(trained(llama()), folder)).config.save_pretrained(folder)
+    return model
+
+
 SPLIT = dict.fromkeys(["model.embed_tokens", "model.rotary_emb", "model.layers.0", "model.norm", "lm_head"], "cpu")
 ROUTES = {  # name: how it saves, and its loads
     "state_dict": (
@@ -136,6 +152,15 @@ ROUTES = {  # name: how it saves, and its loads
             "load": lambda folder: load(lambda: llama(seed=5), folder),
         },
     ),
+    "plain_config": (
+        with_plain_config,
+        {
+            "whole": Auto.from_pretrained,
+            "given": lambda folder: transformers.LlamaForCausalLM.from_pretrained(folder, config=llama().config),
+            "accelerate": lambda folder: accelerate.load_checkpoint_and_dispatch(llama(seed=5), folder),
+        },
+    ),
+    "diffusers_lora": (diffusers_lora, {"load": load_diffusers_lora}),
     "encoder": (
         lambda folder: pretrained(trained(t5()), folder).encoder,
         {"part": transformers.T5EncoderModel.from_pretrained},
@@ -203,7 +228,8 @@ ROUTES = {  # name: how it saves, and its loads
 }
 NEED_THE_IMPORT = [
     *("transformers.whole", "own_adapter.load_adapter", "own_adapter.from_pretrained"),
-    *("peft.peft", "peft.auto", "named.peft", "diffusers.whole"),
+    *("peft.peft", "peft.auto", "named.peft", "diffusers.whole", "diffusers_lora.load"),
+    *("plain_config.whole", "plain_config.given", "plain_config.accelerate", "encoder.part"),
 ]
 
 
@@ -218,7 +244,8 @@ def attempt(name, folder):
 def load_all(folder):
     assert "mhc_compile" not in sys.modules
     results = {f"{name} alone": attempt(name, folder) for name in NEED_THE_IMPORT}
-    import mhc_compile  # noqa: F401
+    results["remote code"] = output(Auto.from_pretrained(folder / "transformers", trust_remote_code=True))
+    assert "mhc_compile" in sys.modules
 
     for route, (_, loads) in ROUTES.items():
         results.update({f"{route}.{load}": attempt(f"{route}.{load}", folder) for load in loads})

@@ -239,3 +239,37 @@ def test_only_models_with_mixers_get_switches_and_they_die_at_once():
     weight = weakref.ref((model := trained(plain)).lm_head.weight)
     del model, plain
     assert weight() is None
+
+
+def test_a_copy_of_an_adapter_has_its_mixers(saved):
+    """TRL makes its reference so."""
+    model = peft.PeftModel.from_pretrained(llama(), saved[0] / "a", is_trainable=True)
+    for name in ("copy", "other"):
+        model.add_adapter(name, lora())
+    for name, parameter in model.named_parameters():
+        if ".default." in name:
+            model.get_parameter(name.replace(".default.", ".copy.")).data.copy_(parameter)
+    model.set_adapter("copy")
+    assert_same(output(model), saved[1]["a"])
+    model.set_adapter("default")
+    assert not torch.allclose(output(trained(model, seed=9)), saved[1]["a"], atol=1e-3)
+    model.set_adapter("copy")
+    assert_same(output(model), saved[1]["a"])
+    model.set_adapter("other")
+    assert not list(mhc_compile.named_parameters(model))
+
+
+def test_a_loaded_adapter_is_no_copy(saved, tmp_path):
+    model = peft.PeftModel.from_pretrained(llama(), saved[0] / "a")
+    (plain := mhc_compile.remove(copy.deepcopy(model))).save_pretrained(tmp_path)
+    model.load_adapter(tmp_path, "plain")
+    model.set_adapter("plain")
+    assert_same(output(model), output(plain))
+
+
+def test_an_emptied_wrapper_claims_no_mixers():
+    base = (emptied := peft.get_peft_model(llama(), lora())).merge_and_unload()
+    expected = output(trained(base))
+    with (model := peft.get_peft_model(base, lora())).disable_adapter():
+        assert_same(output(model), expected)
+    assert emptied.get_base_model() is base

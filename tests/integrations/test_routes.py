@@ -13,9 +13,10 @@ from tests.oracles.by_hand import assert_same
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_every_route(tmp_path, subtests):
+def test_every_route(tmp_path, subtests, monkeypatch):
     """One test, so that one new process serves all routes."""
     expected = {}
+    monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
     for name, (save, _) in ROUTES.items():
         (tmp_path / name).mkdir()
         expected[name] = output(save(tmp_path / name))
@@ -25,6 +26,7 @@ def test_every_route(tmp_path, subtests):
         with subtests.test(name):
             assert isinstance(results[name], torch.Tensor), results[name]
             assert_same(results[name], expected[name.partition(".")[0]])
+    assert_same(results["remote code"], expected["transformers"])
     for name in NEED_THE_IMPORT:
         with subtests.test(f"{name} without the import"):
             assert "import mhc_compile before" in results[f"{name} alone"].splitlines()[-1]

@@ -23,9 +23,14 @@ def t5():
 
 
 def unet(build=diffusers.UNet2DModel):
+    torch.manual_seed(0)
     blocks = {"down_block_types": ("DownBlock2D",), "up_block_types": ("UpBlock2D",), "block_out_channels": (8,)}
     sizes = {"sample_size": 4, "in_channels": 4, "out_channels": 4, "layers_per_block": 1}
     return build(**sizes, norm_num_groups=2, attention_head_dim=4, **blocks).eval()
+
+
+class WithAdapters(diffusers.UNet2DModel, diffusers.loaders.PeftAdapterMixin):
+    pass
 
 
 def lora(**options):
