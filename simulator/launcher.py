@@ -37,7 +37,7 @@ def _elementwise(function: Callable[..., torch.Tensor]) -> Callable[..., Any]:
     return apply
 
 
-_LIBDEVICE = {
+_LIBDEVICE: dict[str, Any] = {
     name: _elementwise(getattr(torch, name))
     for name in (
         *("tanh", "rsqrt", "sqrt", "exp", "exp2", "log", "log2", "log1p", "expm1", "erf", "sin", "cos", "pow"),
@@ -60,7 +60,7 @@ def interpret(function: Any, grid: tuple[int, ...], arguments: Sequence[Any]) ->
     """Run a jitted function on CPU tensors. Tests wrap this to plant the faults of a compiler."""
     executor = interpreter.GridExecutor(_interpreted(function.fn).rewrite(), function.arg_names, grid)
     executor._init_args_hst, executor._restore_args_dev = lambda *given: given, lambda *_: None
-    methods = {
+    methods: dict[str, Any] = {
         name: functools.partialmethod(functools.partial(_call, item))
         for name, item in vars(tl.tensor).items()
         if isinstance(item, triton.JITFunction)

@@ -4,7 +4,7 @@ import pytest
 
 import simulator
 
-unavailable = None
+unavailable = ""
 try:
     simulator.start()
 except simulator.Unavailable as reason:

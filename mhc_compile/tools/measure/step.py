@@ -49,6 +49,13 @@ class Step:
         )
         return copy.deepcopy(leaves)
 
+    def accelerators(self) -> set[torch.device]:
+        """The devices that a timing must wait for: those of the model and the inputs, and else the current one."""
+        if (current := torch.accelerator.current_accelerator(check_available=True)) is None:
+            return set()
+        held = *self.model.parameters(), *self.model.buffers(), *_tensors((self.args, self.kwargs))
+        return {item.device for item in held if item.device.type == current.type} or {current}
+
     def forward(self, inputs: Inputs) -> list[Tensor]:
         with torch.set_grad_enabled(self.trains):
             output = self.run(*inputs[0], **inputs[1])

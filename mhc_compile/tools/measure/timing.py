@@ -1,7 +1,7 @@
 """Timing steps in turns, so that a change in the machine's speed falls on all alike."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,20 +27,20 @@ class Estimate:
         return cls(float(median), float(high - low))
 
 
-def _now() -> float:
-    if torch.accelerator.is_available():
-        torch.accelerator.synchronize()
+def _now(devices: Iterable[torch.device]) -> float:
+    for device in devices:
+        torch.accelerator.synchronize(device)
     return time.perf_counter()
 
 
 def time_step(step: Step) -> tuple[float, float]:
     """The seconds of the forward and of the backward."""
-    inputs = step.inputs()
-    start = _now()
+    inputs, devices = step.inputs(), step.accelerators()
+    start = _now(devices)
     outputs = step.forward(inputs)
-    middle = _now()
+    middle = _now(devices)
     step.backward(outputs)
-    end = _now()
+    end = _now(devices)
     step.clear()
     return middle - start, end - middle
 
