@@ -9,6 +9,7 @@ A write may start with a *blend*, which makes each stream ``factor·Xᵢ + shift
 ``rule`` is a ``Rule``'s text.
 """
 
+import contextlib
 import functools
 import hashlib
 import itertools
@@ -22,7 +23,7 @@ import torch
 from torch import Tensor
 
 from mhc_compile import definition, kernels
-from mhc_compile.compat import inductor, tensors
+from mhc_compile.compat import inductor, saved_tensors, tensors
 from mhc_compile.definition import Blend, Rule
 from mhc_compile.errors import MHCError
 
@@ -215,7 +216,8 @@ def step(way: Kernels, inputs: Sequence[Tensor], replay: Sequence[Tensor], rule:
     Where it is empty, the backward keeps the streams.
     """
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
-        return _Step.apply((way, rule, path, replay), *inputs)
+        with saved_tensors.sharing(replay or inputs[:1]) if way is DIRECT else contextlib.nullcontext():
+            return _Step.apply((way, rule, path, replay), *inputs)
     return tuple(way.forward(inputs, rule, path))
 
 

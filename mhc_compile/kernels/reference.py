@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from mhc_compile import definition
+from mhc_compile.compat import saved_tensors
 from mhc_compile.definition import Blend, Rule
 
 
@@ -66,7 +67,7 @@ def backward(
     ``blends`` runs beside those lists, or is empty.
     """
     n, dtype = rule.streams, statistics.dtype
-    with definition.without_autocast(base.device):
+    with definition.without_autocast(base.device), saved_tensors.unhooked():
         before = after = base
         for branch, gate, blend in itertools.zip_longest(branches, gates, blends):
             before, after = after, definition.write(after, branch, gate, *(blend or ()))
