@@ -49,13 +49,14 @@ def _use_idle_driver(library: str) -> None:
     import triton
     from triton.backends.nvidia.driver import CudaDriver
 
-    from mhc_compile.kernels.triton import runtime
+    from mhc_compile.kernels.triton import runtime, verify
 
     driver = CudaDriver()
     driver.get_current_device, driver.get_current_stream = lambda: 0, lambda device: 0
     driver.get_device_capability = lambda device: (9, 0)
     triton.runtime.driver.set_active(driver)
     mock.patch.object(runtime, "require").start()  # the tensors are on the CPU
+    mock.patch.object(verify, "confirm").start()  # and nothing runs
 
 
 def _step(streams: torch.Tensor, branch: torch.Tensor, mixer: list[torch.Tensor], sites: int) -> list[float]:

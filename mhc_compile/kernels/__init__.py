@@ -2,12 +2,14 @@
 
 import functools
 import importlib
-from types import ModuleType
+import warnings
+from typing import Any
 
 import torch
 
 from mhc_compile.definition import Rule
-from mhc_compile.errors import MHCError
+from mhc_compile.errors import MHCError, MHCWarning
+from mhc_compile.kernels import checked
 
 PATHS = ("triton", "cpp", "reference")
 _DTYPES = {
@@ -16,9 +18,7 @@ _DTYPES = {
 }
 
 
-@functools.cache
-def choose(requested: str, device: torch.device, dtype: torch.dtype) -> str:
-    """The path that runs streams of this device and dtype under the ``kernels`` option."""
+def _preferred(requested: str, device: torch.device, dtype: torch.dtype) -> str:
     if requested == "auto":
         path = {"cuda": "triton", "cpu": "cpp"}.get(device.type, "reference")
         return path if dtype in _DTYPES.get(path, ()) and (path != "cpp" or _has_compiler()) else "reference"
@@ -29,16 +29,29 @@ def choose(requested: str, device: torch.device, dtype: torch.dtype) -> str:
     return requested
 
 
+@functools.cache
+def choose(requested: str, device: torch.device, dtype: torch.dtype) -> str:
+    """The ops' path for streams of this device and dtype, under the ``kernels`` option.
+
+    It stays ``"auto"`` on a GPU, which is Triton for each variant that passes its check, and the reference for others.
+    """
+    path = _preferred(requested, device, dtype)
+    return requested if path == "triton" else path
+
+
 def describe(requested: str, device: torch.device, dtype: torch.dtype) -> str:
-    """The path for a report."""
-    return choose(requested, device, dtype)
+    """The path for a report, as far as the checks have shown it."""
+    path = _preferred(requested, device, dtype)
+    return "reference" if path == "triton" and load(requested).has_fallen_back(device, dtype) else path
 
 
 @functools.cache
 def _has_compiler() -> bool:
+    build = importlib.import_module(f"{__name__}.cpp.build")
     try:
-        importlib.import_module(f"{__name__}.cpp.build").compiler()
-    except MHCError:
+        build.compiler()
+    except MHCError as error:
+        warnings.warn(f'{error} kernels="auto" will take the plain path, which is slower.', MHCWarning, stacklevel=2)
         return False
     return True
 
@@ -49,10 +62,12 @@ def require(requested: str, rule: Rule, device: torch.device, dtype: torch.dtype
     if path == "cpp" and device.type != "meta":
         load(path).require(rule, dtype)
     elif path == "triton" and device.type != "meta":
-        load(path).require(device)
+        checked.triton_module("runtime").require(device)
 
 
 @functools.cache
-def load(path: str) -> ModuleType:
+def load(path: str) -> Any:
     """Import a path at first use, so that a CPU run never imports Triton."""
+    if path in ("auto", "triton"):
+        return checked.Checked(falls_back=path == "auto")
     return importlib.import_module(f"{__name__}.{path}")

@@ -18,5 +18,5 @@ def on_the_kernels():
     if not torch.cuda.is_available():
         pytest.skip("needs a CUDA device; make test-gpu simulates two")
     with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*take the plain path", MHCWarning)
+        warnings.filterwarnings("error", "(?s).*take the plain path", MHCWarning)
         yield

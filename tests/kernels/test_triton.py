@@ -26,7 +26,7 @@ pytest.importorskip("triton")
 
 from mhc_compile.kernels import triton as path
 from mhc_compile.kernels.triton import launches, runtime, step, tiles
-from tests.kernels.triton_tools.cases import CHIPS, step_arguments
+from tests.kernels.triton_tools.cases import CHIPS
 from tests.kernels.triton_tools.watch import watching
 
 DEVICE = "cpu" if runtime.INTERPRETED else "cuda"
@@ -309,21 +309,3 @@ def test_cuda_graph_capture(rule):
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_a_device_that_is_not_the_current_one():
     check_chain("triton", device="cuda:1")
-
-
-@pytest.mark.parametrize(("streams", "blends"), [(4, ""), (4, "b--b"), (8, "")])
-def test_the_first_backward_compiles_what_its_block_will_launch(streams, blends, monkeypatch):
-    rule, seen = Rule(streams), {runtime.Launch: set(), runtime.Rehearsal: set()}
-
-    def note(launch, *arguments):
-        seen[type(launch)].add((launch.kernel, *runtime._kinds(arguments), *launch.constants.items()))
-
-    for kind in seen:
-        monkeypatch.setattr(kind, "__call__", note)
-    monkeypatch.setattr(runtime, "require", lambda device: None)
-    monkeypatch.setattr(runtime, "INTERPRETED", False)
-    monkeypatch.setattr(step, "_rehearsed", set())
-    for writes in reversed(range(5)):
-        path.backward(*step_arguments(rule, 4, 8, writes, torch.bfloat16, device=DEVICE, blends=blends[:writes])[1])
-    launches.cached.cache_clear()
-    assert seen[runtime.Rehearsal] == seen[runtime.Launch] and len(seen[runtime.Launch]) > 5

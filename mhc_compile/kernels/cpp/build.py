@@ -16,6 +16,7 @@ import torch
 
 from mhc_compile.definition import Rule
 from mhc_compile.errors import MHCError
+from mhc_compile.kernels import cache
 
 log = logging.getLogger(__name__)
 
@@ -38,12 +39,6 @@ def compiler() -> list[str]:
             return [path, *arguments]
     cause = f"CXX names {named!r}, which was not found" if named else "neither g++ nor clang++ is on the PATH"
     raise MHCError(f"The CPU kernels need a C++ compiler, but {cause}. Install one and name it in CXX, {FALLBACK}.")
-
-
-def cache_folder() -> Path:
-    if named := os.environ.get("MHC_CACHE_DIR"):
-        return Path(named).expanduser().absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")).absolute() / "mhc-compile"
 
 
 def flags(rule: Rule, dtype: torch.dtype, branch_dtype: torch.dtype, capability: str) -> list[str]:
@@ -84,7 +79,7 @@ def _name(key: str, library: Path) -> str:
 
 def build(options: Sequence[str]) -> Path:
     """The shared library for these flags. It appears by a rename, so no process sees half of one."""
-    command, folder = compiler(), cache_folder()
+    command, folder = compiler(), cache.folder()
     key = _key(command, options)
     try:
         for library in folder.glob(f"{key}-*.so"):

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -11,11 +12,11 @@ import torch
 from mhc_compile.definition import Rule
 from mhc_compile.kernels.triton import coefficients, fused, runtime, sums, tiles, wide
 from mhc_compile.kernels.triton.runtime import Launch
-from mhc_compile.kernels.triton.tiles import Tile, ceil_div, padded
+from mhc_compile.kernels.triton.tiles import Overrides, Tile, ceil_div, padded
 
 _WIDE_COLUMNS = 128
 _WIDE_SPAN = 2048
-_WIDE_PRODUCT = {"BT": 64, "BC": 64, "BR": 32, "num_stages": 2}
+_WIDE_ROWS = 32
 
 # Triton would take a Rule, which is a tuple, for so many arguments.
 _Constants = dataclasses.make_dataclass(
@@ -33,11 +34,14 @@ class Launches:
         dtype: torch.dtype,
         device: torch.device,
         tf32: bool,
-        launch: type[Launch] = Launch,
+        overrides: Overrides = (),
+        launch: Callable[..., Launch] = Launch,
+        processors: int | None = None,
     ) -> None:
         runtime.require(device)
-        self._launch, self.tf32 = launch, tf32
+        self._launch, self._overrides = launch, dict(overrides)
         self.rule, self.dtype, self.device, self.chip = rule, dtype, device, runtime.chip(device)
+        self._processors = processors or self.chip.processors
         self.leading, self.n, self.width = tuple(shape[:-2]), rule.streams, shape[-1]
         self.tokens, self.rows, self.gates = math.prod(self.leading), rule.rows, rule.gates
         self.side = padded(self.n)
@@ -45,15 +49,18 @@ class Launches:
         self.factors = ceil_div(self.rows + self.n + 1, 4) * 4  # rows of whole 128-bit words
         self._precision, self._mix_precision = runtime.dot_precisions(self.chip, dtype, tf32)
         self._ptx = self.chip.is_ampere_or_later and not runtime.INTERPRETED
-        self._product = _WIDE_PRODUCT | {"PRECISION": self._precision, "num_warps": 2 * dtype.itemsize}
         self._sizes = {"N": self.n, "C": self.width, "GATES": self.gates}
         self._sums: dict[tuple[int, int], Launch] = {}
 
     def _tile(self, kernel: str) -> Tile:
-        return tiles.table(self.chip)[kernel, self.dtype.itemsize]
+        return self._overrides.get(kernel) or tiles.table(self.chip)[kernel, self.dtype.itemsize]
+
+    def _product(self, tile: Tile, rows: int = _WIDE_ROWS) -> dict[str, Any]:
+        sizes = {"BT": tile.tokens, "BC": tile.columns, "BR": rows, "ROWS": self.rows}
+        return sizes | {"PRECISION": self._precision, "num_warps": tile.warps, "num_stages": tile.stages}
 
     def _split(self, steps: int, programs: int, per_processor: int) -> tuple[int, int]:
-        return tiles.split(steps, programs, per_processor * self.chip.processors)
+        return tiles.split(steps, programs, per_processor * self._processors)
 
     def _coefficient_constants(self) -> dict[str, Any]:
         """GT tokens fill a program of 128 threads with one matrix entry each."""
@@ -153,31 +160,30 @@ class Launches:
 
     @cached_property
     def project(self) -> Launch:
-        width, rows = self.n * self.width, min(padded(self.rows, 16), 64)
-        programs = ceil_div(self.tokens, _WIDE_PRODUCT["BT"]) * ceil_div(self.rows, rows)
-        parts, steps = self._split(ceil_div(width, _WIDE_PRODUCT["BC"]), programs, 2)
+        tile, width, rows = self._tile("project"), self.n * self.width, min(padded(self.rows, 16), 64)
+        programs = ceil_div(self.tokens, tile.tokens) * ceil_div(self.rows, rows)
+        parts, steps = self._split(ceil_div(width, tile.columns), programs, tile.programs)
         return self._launch(
-            wide.project, (programs, parts), self.tokens, steps,
-            WIDTH=width, ROWS=self.rows, **self._product | {"BR": rows},
-        )  # fmt: skip
+            wide.project, (programs, parts), self.tokens, steps, WIDTH=width, **self._product(tile, rows)
+        )
 
     @cached_property
     def weight_gradient(self) -> Launch:
-        width = self.n * self.width
-        row_tiles, column_tiles = ceil_div(self.rows, _WIDE_PRODUCT["BR"]), ceil_div(width, _WIDE_PRODUCT["BC"])
-        parts, steps = self._split(ceil_div(self.tokens, _WIDE_PRODUCT["BT"]), row_tiles * column_tiles, 4)
+        tile, width = self._tile("weight_gradient"), self.n * self.width
+        row_tiles, column_tiles = ceil_div(self.rows, _WIDE_ROWS), ceil_div(width, tile.columns)
+        parts, steps = self._split(ceil_div(self.tokens, tile.tokens), row_tiles * column_tiles, tile.programs)
         return self._launch(
             wide.weight_gradient, (row_tiles, column_tiles, parts), self.tokens, steps,
-            WIDTH=width, ROWS=self.rows, FACTORS=self.factors, **self._product,
+            WIDTH=width, FACTORS=self.factors, **self._product(tile),
         )  # fmt: skip
 
     @cached_property
     def read_gradient(self) -> Launch:
-        grid = (ceil_div(self.tokens, _WIDE_PRODUCT["BT"]) * self.n, ceil_div(self.width, _WIDE_PRODUCT["BC"]))
+        tile = self._tile("read_gradient")
+        grid = (ceil_div(self.tokens, tile.tokens) * self.n, ceil_div(self.width, tile.columns))
         return self._launch(
-            wide.read_gradient, grid, self.tokens,
-            N=self.n, C=self.width, ROWS=self.rows, FACTORS=self.factors, **self._product,
-        )  # fmt: skip
+            wide.read_gradient, grid, self.tokens, N=self.n, C=self.width, FACTORS=self.factors, **self._product(tile)
+        )
 
     @cached_property
     def write_gradients(self) -> Launch:

@@ -2,14 +2,13 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
+from mhc_compile.compat.tensors import tree_map_only
 from mhc_compile.errors import MHCError
 
 # Triton reads TRITON_INTERPRET as each function is decorated: its own at import, ours a moment later.
@@ -60,9 +59,10 @@ def dot_precisions(target: Chip, streams: torch.dtype, tf32: bool) -> tuple[str,
     return fast if tf32 else exact, exact
 
 
-def tf32_allowed() -> bool:
-    # This follows torch.set_float32_matmul_precision, whose own getter raises once the newer setting is used.
-    return torch.backends.cuda.matmul.fp32_precision == "tf32"
+def card(device: torch.device) -> str:
+    """Its kind. Cards of one kind share their verdicts and tuned tiles."""
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "interpreter"
+    return f"{name} {chip(device).architecture}"
 
 
 def require(device: torch.device) -> None:
@@ -92,21 +92,33 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any
     return kernel[grid](*arguments, **constants)
 
 
-def _kinds(arguments: tuple[Any, ...]) -> list[Any]:
+def kinds_of(arguments: tuple[Any, ...]) -> list[Any]:
     """What Triton specialises a kernel on. Every whole number among the arguments is exempt."""
     kinds: list[Any] = []
     for item in arguments:
         if isinstance(item, torch.Tensor):
             kinds += item.dtype, not item.data_ptr() & 15
         elif type(item) is tuple:
-            kinds += len(item), *_kinds(item)
+            kinds += len(item), *kinds_of(item)
         else:
             kinds.append(item is None)
     return kinds
 
 
+def _aligned(tensor: torch.Tensor) -> torch.Tensor:
+    """With the same strides, which may be 0."""
+    if not tensor.data_ptr() & 15:
+        return tensor
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
+
+
 class Launch:
-    """A kernel with its grid, its last arguments and its constants. Once compiled, it skips Triton's search for it."""
+    """A kernel with its grid, its last arguments and its constants. Once compiled, it skips Triton's search for it.
+
+    An input at an odd address, such as a parameter in a flat buffer, is copied. Triton would compile another kernel for
+    it, which has not been checked, is slower and sums in another order. Blends' factors may lie anywhere.
+    """
 
     def __init__(self, kernel: Any, grid: tuple[int, ...], *sizes: int, **constants: Any) -> None:
         self.kernel, self.grid, self.sizes, self.constants = kernel, grid, sizes, constants
@@ -114,22 +126,14 @@ class Launch:
         self._compiled: dict[tuple[Any, ...], Any] = {}
 
     def __call__(self, *arguments: Any) -> None:
-        kinds = tuple(_kinds(arguments))
-        if (run := self._compiled.get(kinds)) is not None:
+        kinds = tuple(kinds_of(arguments))
+        if (run := self._compiled.get(kinds)) is None:
+            arguments = tuple(
+                item if name.startswith("blend_factor") else tree_map_only(torch.Tensor, _aligned, item)
+                for name, item in zip(self.kernel.arg_names, arguments, strict=False)
+            )
+            run = self._compiled.get(kinds := tuple(kinds_of(arguments)))
+        if run is not None:
             run(*arguments, *self._rest)
         elif compiled := launch(self.kernel, self.grid, *arguments, *self.sizes, **self.constants):
             self._compiled[kinds] = compiled[(*self.grid, 1, 1)[:3]]
-
-
-class Rehearsal(Launch):
-    """Compiles the kernel, and does not run it."""
-
-    def __call__(self, *arguments: Any) -> None:
-        self.kernel.warmup(*arguments, *self.sizes, grid=self.grid, **self.constants)
-
-
-@contextlib.contextmanager
-def compiling_in_parallel() -> Iterator[None]:
-    """For rehearsals. A kernel that fails to compile raises when it is launched."""
-    with ThreadPoolExecutor() as threads, triton.AsyncCompileMode(threads, ignore_errors=True):
-        yield

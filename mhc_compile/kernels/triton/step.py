@@ -1,22 +1,25 @@
 """One step, forward and backward: its tensors and the order of its launches. ``kernels.reference`` is the contract."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from mhc_compile.compat.tensors import tree_map_only
 from mhc_compile.definition import Blend, Rule
 from mhc_compile.kernels.triton import launches, runtime
 from mhc_compile.kernels.triton.launches import Launches
+from mhc_compile.kernels.triton.tiles import Overrides
+from mhc_compile.kernels.variants import Sample, uses_tf32
 
 MOST_WRITES = 12  # that one launch replays
 # The last sweep redoes up to this many writes itself. Beyond that the first sweep hands it the rebuilt streams,
 # which moves about as much and halves the arithmetic.
 MOST_WRITES_TWICE = 2
 
-_rehearsed: set[tuple[Any, ...]] = set()
+_rehearsed: set[tuple[Any, ...]] = set()  # the kernels that threads have had a try at
 
 
 class _Writes(NamedTuple):
@@ -56,11 +59,24 @@ def _floats(like: Tensor, *shape: int) -> Tensor:
     return like.new_empty(*shape, dtype=torch.float32)
 
 
-def _launches(streams: Tensor, rule: Rule) -> Launches:
-    dtype = streams.dtype
-    return launches.cached(
-        rule, streams.shape, dtype, streams.device, dtype is torch.float32 and runtime.tf32_allowed()
-    )
+class Tiled(NamedTuple):
+    """This path on other tiles than those of the tables."""
+
+    overrides: Overrides = ()
+    plan: Callable[..., Launches] = launches.cached
+
+    def launches(self, streams: Tensor, rule: Rule) -> Launches:
+        dtype = streams.dtype
+        return self.plan(rule, streams.shape, dtype, streams.device, uses_tf32(dtype), self.overrides)
+
+    def forward(self, *arguments: Any) -> tuple[Any, ...]:
+        return forward(*arguments, tiled=self)
+
+    def backward(self, *arguments: Any) -> tuple[Any, ...]:
+        return backward(*arguments, tiled=self)
+
+
+_UNTUNED = Tiled()
 
 
 def forward(
@@ -72,8 +88,10 @@ def forward(
     scale: Tensor,
     rule: Rule,
     blend: Blend | None = None,
+    *,
+    tiled: Tiled = _UNTUNED,
 ) -> tuple[Tensor | None, Tensor, Tensor, Tensor]:
-    run = _launches(streams, rule)
+    run = tiled.launches(streams, rule)
     written = None if branch is None else streams.new_empty(*streams.shape)
     after = streams if written is None else written
     read = streams.new_empty(*run.leading, run.width)
@@ -108,34 +126,10 @@ def backward(
     d_gates: Tensor | None,
     rule: Rule,
     blends: Sequence[Blend | None] = (),
+    *,
+    tiled: Tiled = _UNTUNED,
 ) -> tuple[Tensor | None, ...]:
-    run, rest = _launches(base, rule), (weight, bias, scale, statistics, d_written, d_read, d_gates)
-    if (kind := (rule, run.width, run.dtype, run.device, run.tf32)) not in _rehearsed:
-        _rehearsed.add(kind)
-        if not (runtime.INTERPRETED or base.is_meta):
-            _rehearse(run, base, branches, gates, blends, rest)
-    return _backward(run, base, branches, gates, blends, rest)
-
-
-def _rehearse(run: Launches, *arguments: Any) -> None:
-    """Compile this backward and those of the block's earlier sites, which follow it, all at once."""
-    base, branches, gates, blends, rest = tree_map_only(Tensor, lambda item: item.to("meta"), arguments)
-    dry = Launches(run.rule, base.shape, run.dtype, run.device, run.tf32, runtime.Rehearsal)
-    with runtime.compiling_in_parallel():
-        for count in range(min(len(branches), MOST_WRITES) + 1):
-            _backward(dry, base, branches[:count], gates[:count], blends[:count], rest)
-
-
-def _backward(
-    run: Launches,
-    base: Tensor,
-    branches: Sequence[Tensor],
-    gates: Sequence[Tensor],
-    blends: Sequence[Blend | None],
-    rest: Sequence[Any],
-) -> tuple[Tensor | None, ...]:
-    weight, bias, scale, statistics, d_written, d_read, d_gates = rest
-    rule, writes = run.rule, _Writes.of(base, branches, gates, blends)
+    run, writes = tiled.launches(base, rule), _Writes.of(base, branches, gates, blends)
     d_branch = branches[-1].new_empty(*d_read.shape) if branches else None
     d_shift = base.new_empty(*d_read.shape) if blends and blends[-1] is not None else None
     only_adds = rule.mixing == "identity" and d_shift is None
@@ -179,6 +173,38 @@ def _backward(
     if run.is_wide and used is not None and d_pre is not None:
         d_gate[0][..., -run.n :] = d_pre.sum(0).view(*run.leading, -1)
     return d_streams, d_branch, d_gate[0] if d_gate else None, d_weight, d_bias, d_scale, *d_blend
+
+
+def rehearse(sample: Sample, overrides: Overrides) -> list[Callable[[], Any]]:
+    """Run nothing, and return what gives each compiled kernel of the sample's step.
+
+    Threads compile them ahead, all at once, and also those of the block's earlier sites, whose backward follows.
+    A thread's failure is dropped, since it may be a passing one: Python 3.11 can fail to parse on two threads at once.
+    """
+    found: dict[tuple[Any, ...], Callable[[], Any]] = {}
+
+    class Noted(runtime.Launch):
+        def __call__(self, *arguments: Any) -> None:
+            key = sample.base.device, self.kernel, *runtime.kinds_of(arguments), *self.constants.items()
+            found[key] = functools.partial(
+                self.kernel.warmup, *arguments, *self.sizes, grid=self.grid, **self.constants
+            )
+
+    def compile_on_device(key: tuple[Any, ...]) -> None:
+        with runtime.on(sample.base.device):
+            found[key]()
+
+    path = Tiled(overrides, functools.partial(Launches, launch=Noted))
+    sample.backward(path, statistics := sample.forward(path)[-1])
+    own = list(found.values())
+    for count in range(1, min(len(sample.branches), MOST_WRITES + 1)):
+        writes = {name: getattr(sample, name)[:count] for name in ("branches", "gates", "blends")}
+        sample._replace(**writes).backward(path, statistics)
+    with ThreadPoolExecutor() as threads:
+        for key in found.keys() - _rehearsed:
+            _rehearsed.add(key)
+            threads.submit(compile_on_device, key)
+    return own
 
 
 def _replay(run: Launches, writes: _Writes, d_read: Tensor | None, before: Tensor | None) -> Tensor | None:

@@ -1,4 +1,4 @@
-"""Tile sizes, and how a launch is cut into programs. ``python -m benchmarks.tiles`` searches for better ones."""
+"""Tile sizes, and how a launch is cut into programs. ``mhc-compile check --tune`` searches for better ones."""
 
 import functools
 from typing import NamedTuple
@@ -15,6 +15,8 @@ class Tile(NamedTuple):
     """How many programs to aim for on each processor, where the launch has a choice."""
 
 
+Overrides = tuple[tuple[str, Tile], ...]  # kernels' tiles, in place of those of the tables
+
 # Keyed by kernel and by the bytes of one stream value. These fill the 227 KiB of shared memory of sm_90 and sm_100.
 TILES = {
     ("write_project", 2): Tile(64, 64, 8, 3, 1),
@@ -25,6 +27,13 @@ TILES = {
     ("replay", 4): Tile(1, 1024, 4, 1, 1),
     ("gradients", 2): Tile(16, 128, 8, 3, 1),
     ("gradients", 4): Tile(16, 64, 8, 3, 1),
+    # The products of five or more streams.
+    **{("project", size): Tile(64, 64, 2 * size, 2, 2) for size in (2, 4)},
+    **{
+        (kernel, size): Tile(64, 64, 2 * size, 2, 4)
+        for kernel in ("weight_gradient", "read_gradient")
+        for size in (2, 4)
+    },
 }
 
 # The A100 has 163 KiB.
@@ -69,15 +78,22 @@ def padded(size: int, least: int = 1) -> int:
     return max(least, 1 << (size - 1).bit_length())
 
 
-def table_name(target: Chip) -> str:
-    if not target.is_ampere_or_later:
-        return "TILES_CDNA" if target.architecture.startswith("gfx9") else "TILES_SMALL"
-    kib = target.shared_bytes // 1024
-    return "TILES" if kib >= 227 else "TILES_163K" if kib >= 163 else "TILES_99K"
-
-
 def table(target: Chip) -> dict[tuple[str, int], Tile]:
-    return globals()[table_name(target)]
+    if not target.is_ampere_or_later:
+        return TILES_CDNA if target.architecture.startswith("gfx9") else TILES_SMALL
+    kib = target.shared_bytes // 1024
+    return TILES if kib >= 227 else TILES_163K if kib >= 163 else TILES_99K
+
+
+def smaller(tile: Tile, lacks_threads: bool) -> Tile | None:
+    """The next tile to try where one does not fit. No side of a dot is under 16."""
+    if lacks_threads:
+        return tile._replace(warps=tile.warps // 2) if tile.warps > 1 else None
+    if tile.stages > 1:
+        return tile._replace(stages=tile.stages - 1)
+    if tile.tokens > max(tile.columns, 16):
+        return tile._replace(tokens=tile.tokens // 2)
+    return tile._replace(columns=tile.columns // 2) if tile.columns > 16 else None
 
 
 @functools.cache
