@@ -10,6 +10,7 @@ import contextlib
 import functools
 import itertools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -66,6 +67,9 @@ class Rule(NamedTuple):
         return Rule(**{name: ast.literal_eval(value) for name, value in pairs})
 
 
+Round = Callable[[Tensor, Rule], Tensor]
+
+
 def coefficient_dtype(streams: torch.dtype) -> torch.dtype:
     return torch.promote_types(streams, torch.float32)
 
@@ -81,13 +85,23 @@ def permutation_matrices(n: int) -> Tensor:
     return torch.eye(n, device="cpu")[torch.tensor(list(itertools.permutations(range(n))), device="cpu")]
 
 
-def sinkhorn(logits: Tensor, rule: Rule) -> Tensor:
-    """Rounds of rows, then columns. A softmax is the first step over the rows."""
-    axes = [-1, -2] * rule.iterations
-    matrix, axes = (logits.exp(), axes) if rule.mixing == EXPONENTIAL else (logits.softmax(-1), axes[1:])
-    matrix = matrix + rule.start_eps
-    for axis in axes:
-        matrix = matrix / (matrix.sum(axis, keepdim=True) + rule.sum_eps)
+def _normalised(matrix: Tensor, axis: int, rule: Rule) -> Tensor:
+    return matrix / (matrix.sum(axis, keepdim=True) + rule.sum_eps)
+
+
+def sinkhorn_round(matrix: Tensor, rule: Rule) -> Tensor:
+    """Rows, then columns."""
+    return _normalised(_normalised(matrix, -1, rule), -2, rule)
+
+
+def sinkhorn(logits: Tensor, rule: Rule, one_round: Round = sinkhorn_round) -> Tensor:
+    """A softmax is the first round's step over the rows."""
+    if rule.mixing == EXPONENTIAL:
+        matrix, rounds = logits.exp() + rule.start_eps, rule.iterations
+    else:
+        matrix, rounds = _normalised(logits.softmax(-1) + rule.start_eps, -2, rule), rule.iterations - 1
+    for _ in range(rounds):
+        matrix = one_round(matrix, rule)
     return matrix
 
 
@@ -98,7 +112,9 @@ def project(streams: Tensor, weight: Tensor, rule: Rule) -> tuple[Tensor, Tensor
     return (flat @ weight.to(flat.dtype).T) * inverse_rms, inverse_rms
 
 
-def coefficients(z: Tensor, bias: Tensor, scale: Tensor, rule: Rule) -> tuple[Tensor, Tensor]:
+def coefficients(
+    z: Tensor, bias: Tensor, scale: Tensor, rule: Rule, one_round: Round = sinkhorn_round
+) -> tuple[Tensor, Tensor]:
     """``pre [..., n]`` and the gates."""
     n = rule.streams
     sizes = (n, n, rule.rows - 2 * n)
@@ -112,7 +128,7 @@ def coefficients(z: Tensor, bias: Tensor, scale: Tensor, rule: Rule) -> tuple[Te
         res = res.softmax(-1) @ permutation_matrices(n).flatten(1).to(z)
     if rule.entries:
         matrix = res.unflatten(-1, (n, n))
-        matrix = sinkhorn(matrix, rule) if rule.mixing in ("sinkhorn", EXPONENTIAL) else matrix
+        matrix = sinkhorn(matrix, rule, one_round) if rule.mixing in ("sinkhorn", EXPONENTIAL) else matrix
         res = (matrix.mT if rule.transposed else matrix).flatten(-2)
     return pre, torch.cat([post, res, pre] if rule.single_pass else [post, res], -1)
 

@@ -16,6 +16,19 @@ def _choose(requested: str, device: torch.device, dtype: torch.dtype) -> str:
 
 
 @torch.compiler.assume_constant_result
+def _checked(
+    path: str,
+    rule: str,
+    width: int,
+    device: torch.device,
+    dtype: torch.dtype,
+    mixer: tuple[torch.dtype, ...],
+    branch: torch.dtype | None,
+) -> str:
+    return ops.checked_path(path, rule, width, device, dtype, mixer, branch, () if branch is None else (False,))
+
+
+@torch.compiler.assume_constant_result
 def _is_exporting() -> bool:
     """The Dynamo of torch 2.11 answers True for any compile, if it is asked directly."""
     return torch.compiler.is_exporting()
@@ -74,7 +87,8 @@ class HyperConnection(nn.Module):
         path = _choose(self.kernels, streams.device, streams.dtype)
         if torch.compiler.is_compiling() and not _is_exporting():
             # Without ".default": the passes look for that overload, and so leave these calls as they are.
-            settings = self._rule_text, path
+            dtypes = streams.dtype, tuple(part.dtype for part in mixer), write[0].dtype if write else None
+            settings = self._rule_text, _checked(path, self._rule_text, self.width, streams.device, *dtypes)
             if not write:
                 hidden, following, _ = torch.ops.mhc.read(streams, *mixer, *settings, digest=_digest())
                 return streams, hidden, following

@@ -23,9 +23,11 @@ import torch
 from torch import Tensor
 
 from mhc_compile import definition, kernels
-from mhc_compile.compat import inductor, saved_tensors, tensors
+from mhc_compile.compat import inductor, saved_tensors, subgraphs, tensors
 from mhc_compile.definition import Blend, Rule
 from mhc_compile.errors import MHCError
+from mhc_compile.kernels import reference, traced
+from mhc_compile.kernels.variants import Variant, uses_tf32
 
 Three = tuple[Tensor, Tensor, Tensor]
 Four = tuple[Tensor, Tensor, Tensor, Tensor]
@@ -38,7 +40,7 @@ def _packed_streams(streams: Tensor) -> Tensor:
     strides = streams.stride()
     if strides[-2]:
         return streams.contiguous()
-    if strides == _strides_of_copies(streams.shape):
+    if not tensors.is_concrete(streams) or strides == _strides_of_copies(streams.shape):
         return streams
     return streams[..., :1, :].contiguous().expand(streams.shape)
 
@@ -227,14 +229,52 @@ def source_digest() -> str:
 
     The backend adds this to the key. Under any other, it goes into the graph as their ``digest``.
     """
-    return hashlib.sha256(Path(__file__).read_bytes()).hexdigest()
+    files = __file__, definition.__file__, subgraphs.__file__, reference.__file__, traced.__file__
+    return hashlib.sha256(b"".join(Path(file).read_bytes() for file in files)).hexdigest()
+
+
+def checked_path(
+    path: str,
+    rule: str,
+    width: int,
+    device: torch.device,
+    dtype: torch.dtype,
+    mixer: tuple[torch.dtype, ...],
+    branch: torch.dtype | None,
+    blends: tuple[bool, ...],
+) -> str:
+    """The path for a step in a graph: the reference, if ``"auto"`` would fall back to it when the step runs."""
+    if path != "auto":
+        return path
+    packed = branch and dict(_casts(dtype, branch)).get(0, branch)
+    variant = Variant(Rule.parse(rule), width, device, dtype, mixer, packed, blends, tf32=uses_tf32(dtype))
+    both = variant._replace(blends=blends[-1:]), variant  # the forward's, and the backward's
+    return "reference" if any(kernels.load(path).path(item) is reference for item in both) else path
+
+
+def _in_graph(path: str) -> str:
+    """Inductor traces the reference path after it has keyed a graph, so there the path names its source."""
+    if path != "reference":
+        return path
+    _have_inductor_trace()
+    return f"{path} {source_digest()[:12]}"
+
+
+@functools.cache
+def _have_inductor_trace() -> None:
+    for op, function in zip(_DISPATCHED, DIRECT, strict=True):
+        subgraphs.expand(op, functools.partial(_traced, function), lambda *given: given[-1].startswith("reference"))
+
+
+def _traced(function: Callable[..., list[Tensor]], *arguments: Any) -> list[Tensor]:
+    return function(*arguments[:-1], "traced")
 
 
 def _read(
     streams: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, rule: str, path: str, *, digest: str | None = None
 ) -> Three:
     """The read, the next write's gates, and statistics for the backward."""
-    return step(_DISPATCHED, (streams, weight, bias, scale), (), rule, path)
+    return step(_DISPATCHED, (streams, weight, bias, scale), (), rule, _in_graph(path))
 
 
 def _write_read(
@@ -254,7 +294,7 @@ def _write_read(
 ) -> Four:
     """The written streams, then what ``read`` returns for them."""
     inputs = (streams, weight, bias, scale, *as_write(branch, gates, factor, shift))
-    return step(_DISPATCHED, inputs, replay, rule, path)
+    return step(_DISPATCHED, inputs, replay, rule, _in_graph(path))
 
 
 def refuse_second_order() -> None:

@@ -138,7 +138,7 @@ class _Lowering:
             )
         return [weight, self._matrix(biases, 1, 0, like).reshape(-1), scale]
 
-    def _read(self, read: Read | None, streams: tuple[Any, torch.dtype], rule: Rule, at: fx.Node) -> fx.Node:
+    def _read(self, read: Read | None, streams: tuple[Any, torch.dtype], rule: Rule, at: fx.Node) -> None:
         """Without ``read`` it only completes a write, since no kernel does that alone."""
         (values, dtype), device = streams, nodes.device(at)
         width = int(nodes.example(at).shape[-1])  # a mixer has one width, so the graph must too
@@ -148,13 +148,13 @@ class _Lowering:
         mixer = self._mixer(read, rule, width, {"dtype": definition.coefficient_dtype(dtype), "device": device})
         arguments = (values, *mixer, rule.text, kernels.choose(self.tuning.kernels, device, dtype))
         call = self.tracer.create_proxy("call_function", ops.read, arguments, {}, "mhc")
+        call.node.meta[STEP] = Scheduled(at, rule, self.tuning.recompute, dtype, width, nodes.example(at).shape[:-2])
         if read is not None:
             hidden, gates = (
                 self.tracer.create_proxy("call_function", operator.getitem, (call, index), {}, f"mhc_{part}")
                 for index, part in enumerate(("read", "gates"))
             )
             self.results[read] = hidden, gates, rule
-        return call.node
 
     def _result(self, read: Read, node: fx.Node) -> Any:
         if read not in self.results:
@@ -196,7 +196,5 @@ class _Lowering:
         read = read if read is not None and self._may_move(read, write) else None
         rule = read.rule if read else Rule(write.n, "identity", 1)
         rule = rule._replace(mixing="sinkhorn") if mixes and not rule.entries else rule
-        call = self._read(read, (written, dtype), rule, write.add)
-        *tokens, _, _ = nodes.example(write.add).shape
-        call.meta[STEP] = Scheduled(write.add, rule, self.tuning.recompute, dtype, write.width, tokens)
+        self._read(read, (written, dtype), rule, write.add)
         return written

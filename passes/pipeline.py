@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from torch import fx
 
+from mhc_compile.passes.check_kernels import check_kernels
 from mhc_compile.passes.detect import Detection
 from mhc_compile.passes.fuse import fuse
 from mhc_compile.passes.layout import Layout
@@ -25,5 +26,6 @@ def run(
     fuse(graph)
     observe("fuse", graph)
     blocks = schedule_recompute(graph) if with_backward else []
+    check_kernels(graph, layout)
     observe("recompute", graph)
     return graph, blocks

@@ -16,7 +16,7 @@ from mhc_compile.compat import tensors
 from mhc_compile.definition import Rule
 from mhc_compile.passes import cost, regions
 
-REPLAY, _BLEND = 6, 9  # the positions of write_read's replay, and of its factor and shift
+REPLAY, BLEND = 6, 9  # the positions of write_read's replay, and of its factor and shift
 STEP = "mhc_step"  # the key of a read's ``Scheduled`` in its metadata
 
 
@@ -40,7 +40,7 @@ class Block:
     formula: sympy.Expr  # the same in the graph's symbolic sizes
 
 
-def _producer(streams: fx.Node) -> fx.Node:
+def producer(streams: fx.Node) -> fx.Node:
     while streams.op == "call_method" and streams.target == "reshape":
         streams = streams.args[0]  # type: ignore[assignment]
     return streams.args[0] if streams.target is operator.getitem else streams  # type: ignore[return-value]
@@ -51,9 +51,9 @@ def schedule_recompute(graph: fx.Graph) -> list[Block]:
     runs: list[list[fx.Node]] = []
     by_last: dict[fx.Node, list[fx.Node]] = {}
     for node in graph.find_nodes(op="call_function", target=ops.write_read):
-        producer = _producer(node.args[0])
-        run = by_last.pop(producer, None)
-        if run is None or regions.of(producer) != regions.of(node):
+        previous = producer(node.args[0])
+        run = by_last.pop(previous, None)
+        if run is None or regions.of(previous) != regions.of(node):
             runs.append(run := [])
         run.append(node)
         by_last[node] = run
@@ -64,17 +64,17 @@ def _schedule(run: list[fx.Node]) -> list[Block]:
     _, rule, recompute, dtype, width, sizes = run[0].meta[STEP]
     itemsize = dtype.itemsize
     hints = [tensors.hint(size) for size in sizes]
-    opens = _producer(run[0].args[0]).target == "expand"  # type: ignore[arg-type]
+    opens = producer(run[0].args[0]).target == "expand"  # type: ignore[arg-type]
     blocks, start = [], 0
     for length in cost.block_lengths(cost.Run(len(run), rule, width, itemsize, opens), recompute):
         members = run[start : start + length]
         replay = [members[0].args[0]]
         for previous, node in itertools.pairwise(members):
-            replay += [*previous.args[1:3], *previous.args[_BLEND:]]
+            replay += [*previous.args[1:3], *previous.args[BLEND:]]
             node.update_arg(REPLAY, list(replay))
         per_token = cost.Run(length, rule, width, itemsize, opens and not start).saved_bytes
         per_token = per_token.xreplace({cost.BLOCKS: 1, cost.TOKENS: 1})
-        per_token += width * itemsize * sum(len(node.args) > _BLEND for node in members)  # the shifts
+        per_token += width * itemsize * sum(len(node.args) > BLEND for node in members)  # the shifts
         saved = None if None in hints else int(per_token) * math.prod(hints)  # type: ignore[arg-type]
         formula = sympy.sympify(per_token) * math.prod(map(tensors.expression, sizes))
         blocks.append(Block(tuple(node.meta[STEP].add for node in members), saved, formula))

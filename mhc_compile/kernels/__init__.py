@@ -70,4 +70,4 @@ def load(path: str) -> Any:
     """Import a path at first use, so that a CPU run never imports Triton."""
     if path in ("auto", "triton"):
         return checked.Checked(falls_back=path == "auto")
-    return importlib.import_module(f"{__name__}.{path}")
+    return importlib.import_module(f"{__name__}.{path.partition(' ')[0]}")  # in a graph, a digest may follow the name

@@ -10,14 +10,25 @@ Results are new contiguous tensors, never views.
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from mhc_compile import definition
 from mhc_compile.compat import saved_tensors
-from mhc_compile.definition import Blend, Rule
+from mhc_compile.definition import Blend, Round, Rule
+
+
+class Stages(NamedTuple):
+    """How the stages below and Sinkhorn's rounds are called. ``mhc_compile.kernels.traced`` has another way."""
+
+    call: Callable[..., Any] = lambda stage, *arguments: stage(*arguments)
+    one_round: Round = definition.sinkhorn_round
+
+
+_DIRECTLY = Stages()
 
 
 def forward(
@@ -29,6 +40,8 @@ def forward(
     scale: Tensor,
     rule: Rule,
     blend: Blend | None = None,
+    *,
+    stages: Stages = _DIRECTLY,
 ) -> tuple[Tensor | None, Tensor, Tensor, Tensor]:
     """Write ``branch`` into the streams, if there is one, then read them. A write may start with a blend.
 
@@ -36,14 +49,14 @@ def forward(
     ``[..., rows + 1]`` that spare the backward a projection: ``z``, then the inverse RMS.
     A path may shift the ``z`` of each softmax by a constant, which changes no coefficient and no gradient.
     """
-    written = None
+    written, (call, one_round) = None, stages
     with definition.without_autocast(streams.device):
         if branch is not None and gates is not None:
-            streams = written = definition.write(streams, branch, gates, *(blend or ()))
-        z, inverse_rms = definition.project(streams, weight, rule)
-        pre, next_gates = definition.coefficients(z, bias, scale, rule)
-        read = definition.combine(streams, definition.reading(pre, gates, rule))
-        return written, read, next_gates, torch.cat([z, inverse_rms], -1)
+            streams = written = call(_write, streams, branch, gates, *(blend or ()))[0]
+        (statistics,) = call(_project, streams, weight, rule)
+        pre, next_gates = call(_coefficients, statistics, bias, scale, rule, one_round)
+        (read,) = call(_combine, streams, definition.reading(pre, gates, rule))
+        return written, read, next_gates, statistics
 
 
 def backward(
@@ -59,6 +72,8 @@ def backward(
     d_gates: Tensor | None,
     rule: Rule,
     blends: Sequence[Blend | None] = (),
+    *,
+    stages: Stages = _DIRECTLY,
 ) -> tuple[Tensor | None, ...]:
     """The gradients of ``forward``'s six tensors in its order, then of its blend. A missing gradient counts as zero.
 
@@ -66,41 +81,86 @@ def backward(
     earlier entries are the writes that rebuild the step's streams from ``base``. All have one dtype.
     ``blends`` runs beside those lists, or is empty.
     """
-    n, dtype = rule.streams, statistics.dtype
+    call, one_round = stages
     with definition.without_autocast(base.device), saved_tensors.unhooked():
         before = after = base
         for branch, gate, blend in itertools.zip_longest(branches, gates, blends):
-            before, after = after, definition.write(after, branch, gate, *(blend or ()))
-        after, d_read = after.to(dtype), d_read.to(dtype).unsqueeze(-2)
-        z, inverse_rms = statistics[..., :-1], statistics[..., -1:]
-
-        (pre, next_gates), pull_back = torch.func.vjp(  # type: ignore[misc]
-            functools.partial(definition.coefficients, rule=rule), z, bias, scale
-        )
-        d_pre, pre = (d_read * after).sum(-1), definition.reading(pre, gates[-1] if gates else None, rule)
-        d_gates = torch.zeros_like(next_gates) if d_gates is None else d_gates
-        d_z, d_bias, d_scale = pull_back((torch.zeros_like(d_pre) if rule.single_pass else d_pre, d_gates))
-
-        flat, d_raw = after.flatten(-2), d_z * inverse_rms
-        d_weight = d_raw.reshape(-1, rule.rows).T @ flat.reshape(-1, flat.shape[-1])
-        d_flat = d_raw @ weight.to(dtype) - flat * ((d_z * z).sum(-1, keepdim=True) * inverse_rms**2 / flat.shape[-1])
-        d_after = d_flat.view_as(after) + pre.unsqueeze(-1) * d_read
-        if d_written is not None:
-            d_after = d_after + d_written
+            before, (after,) = after, call(_write, after, branch, gate, *(blend or ()))
+        (d_pre,) = call(_pre_gradient, after, d_read)
+        d_gates = statistics.new_zeros(*statistics.shape[:-1], rule.gates) if d_gates is None else d_gates
+        seeds = torch.zeros_like(d_pre) if rule.single_pass else d_pre, d_gates
+        pre, d_z, d_bias, d_scale = call(_coefficient_gradients, statistics, bias, scale, *seeds, rule, one_round)
+        pre = definition.reading(pre, gates[-1] if gates else None, rule)
+        d_after, d_weight = call(_read_gradients, after, weight, statistics, pre, d_z, d_read, d_written)
         if not branches:
             return d_after.to(base.dtype), None, None, d_weight, d_bias, d_scale
+        d_streams, d_branch, d_gate, *d_blend = call(
+            _write_gradients, before, branch, gate, d_after, rule, *(blend or ())
+        )
+        d_gate = torch.cat([d_gate, d_pre], -1) if rule.single_pass else d_gate
+        return d_streams, d_branch, d_gate, d_weight, d_bias, d_scale, *d_blend
 
-        before = before.to(dtype)
-        blended = before if blend is None else definition.blend(before, *blend)
-        d_branch = (gate[..., :n, None] * d_after).sum(-2).to(branch.dtype)
-        d_gate, d_blended = (d_after * branch.unsqueeze(-2)).sum(-1), d_after
-        if rule.entries:
-            d_gate = torch.cat([d_gate, (d_after @ blended.mT).flatten(-2)], -1)
-            d_blended = gate[..., n : n + n * n].unflatten(-1, (n, n)).mT @ d_after
-        if rule.single_pass:
-            d_gate = torch.cat([d_gate, d_pre], -1)
-        rest = (d_branch, d_gate, d_weight, d_bias, d_scale)
-        if blend is None:
-            return d_blended.to(base.dtype), *rest
-        d_factor, d_shift = (d_blended * before).sum(), d_blended.sum(-2).to(base.dtype)
-        return (blend[0] * d_blended).to(base.dtype), *rest, d_factor, d_shift
+
+def _write(*arguments: Tensor) -> list[Tensor]:
+    return [definition.write(*arguments)]
+
+
+def _project(streams: Tensor, weight: Tensor, rule: Rule) -> list[Tensor]:
+    return [torch.cat(definition.project(streams, weight, rule), -1)]
+
+
+def _coefficients(statistics: Tensor, bias: Tensor, scale: Tensor, rule: Rule, one_round: Round) -> Sequence[Tensor]:
+    return definition.coefficients(statistics[..., :-1], bias, scale, rule, one_round)
+
+
+def _combine(streams: Tensor, pre: Tensor) -> list[Tensor]:
+    return [definition.combine(streams, pre)]
+
+
+def _pre_gradient(after: Tensor, d_read: Tensor) -> list[Tensor]:
+    dtype = definition.coefficient_dtype(after.dtype)
+    return [(d_read.to(dtype).unsqueeze(-2) * after.to(dtype)).sum(-1)]
+
+
+def _coefficient_gradients(
+    statistics: Tensor, bias: Tensor, scale: Tensor, d_pre: Tensor, d_gates: Tensor, rule: Rule, one_round: Round
+) -> list[Tensor]:
+    """``pre``, then the gradients of ``z``, the bias and the scale."""
+    coefficients = functools.partial(definition.coefficients, rule=rule, one_round=one_round)
+    (pre, _), pull_back = torch.func.vjp(coefficients, statistics[..., :-1], bias, scale)  # type: ignore[misc]
+    return [pre, *pull_back((d_pre, d_gates))]
+
+
+def _read_gradients(
+    after: Tensor,
+    weight: Tensor,
+    statistics: Tensor,
+    pre: Tensor,
+    d_z: Tensor,
+    d_read: Tensor,
+    d_written: Tensor | None,
+) -> list[Tensor]:
+    """Those of the written streams and the weight."""
+    z, inverse_rms, dtype = statistics[..., :-1], statistics[..., -1:], statistics.dtype
+    flat, d_raw = after.flatten(-2).to(dtype), d_z * inverse_rms
+    d_weight = d_raw.reshape(-1, d_raw.shape[-1]).T @ flat.reshape(-1, flat.shape[-1])
+    d_flat = d_raw @ weight.to(dtype) - flat * ((d_z * z).sum(-1, keepdim=True) * inverse_rms**2 / flat.shape[-1])
+    d_after = d_flat.view(after.shape) + pre.unsqueeze(-1) * d_read.to(dtype).unsqueeze(-2)
+    return [d_after if d_written is None else d_after + d_written, d_weight]
+
+
+def _write_gradients(
+    streams: Tensor, branch: Tensor, gates: Tensor, d_after: Tensor, rule: Rule, *blend: Tensor
+) -> list[Tensor]:
+    """Those of the streams, the branch output, the gates without single-pass's ``pre``, and any blend."""
+    n, before = rule.streams, streams.to(d_after.dtype)
+    d_branch = (gates[..., :n, None] * d_after).sum(-2).to(branch.dtype)
+    d_gates, d_blended = (d_after * branch.unsqueeze(-2)).sum(-1), d_after
+    if rule.entries:
+        blended = definition.blend(before, *blend) if blend else before
+        d_gates = torch.cat([d_gates, (d_after @ blended.mT).flatten(-2)], -1)
+        d_blended = gates[..., n : n + n * n].unflatten(-1, (n, n)).mT @ d_after
+    if not blend:
+        return [d_blended.to(streams.dtype), d_branch, d_gates]
+    d_factor, d_shift = (d_blended * before).sum(), d_blended.sum(-2).to(streams.dtype)
+    return [(blend[0] * d_blended).to(streams.dtype), d_branch, d_gates, d_factor, d_shift]

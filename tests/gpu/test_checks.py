@@ -8,6 +8,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch._inductor.utils import run_and_get_code
 from torch.utils.checkpoint import checkpoint
 
 import simulator
@@ -15,7 +16,7 @@ from mhc_compile import HyperConnection, MHCError, MHCWarning, explain, kernels
 from mhc_compile.definition import Rule
 from mhc_compile.kernels import checked, reference, variants
 from mhc_compile.kernels.variants import Variant
-from tests.gpu.twins import X, assert_trains_alike, pair
+from tests.gpu.twins import X, assert_trains_alike, compiled, pair
 from tests.models import WIDTH, Net
 
 pytest.importorskip("triton")
@@ -265,3 +266,25 @@ def test_a_tuned_tile_is_checked_and_gives_way_if_it_is_wrong(monkeypatch):
     spoil(monkeypatch, coefficients.read, "out", nudge, lambda named: named["num_warps"] == 2)
     with pytest.warns(MHCWarning, match="tuning file .* is ignored.*wrong results"):
         assert checked.verified(WRITE) == step.Tiled()
+
+
+@pytest.mark.inductor
+def test_a_fallback_in_a_graph_is_traced_and_no_cache_keeps_it(monkeypatch):
+    with monkeypatch.context() as patch:
+        spoil(patch, fused.gradients, "d_streams", torch.Tensor.neg_)
+        code = run_and_get_code(assert_falls_back, "wrong results", compiled)[1]
+    assert code and not any("torch.ops.mhc" in text for text in code)
+    forget()
+    torch.compiler.reset()
+    net, twin = pair(Net(depth=1))
+    code = run_and_get_code(assert_trains_alike, net.cuda(), compiled(net), twin)[1]
+    assert code and all("torch.ops.mhc" in text for text in code)
+
+
+def test_a_compiled_layer_falls_back_in_its_graph(monkeypatch):
+    spoil(monkeypatch, coefficients.read, "out", nudge)
+    layer, graphs = HyperConnection(WIDTH, 0, iterations=2, device="cuda"), []
+    run = torch.compile(layer, backend=lambda graph, _: graphs.append(graph.code) or graph, fullgraph=True)
+    with pytest.warns(MHCWarning, match="wrong results"):
+        run(torch.ones(1, 4, WIDTH, device="cuda"))
+    assert "'reference'" in graphs[0]
