@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from mhc_compile.cli import bench, compare, demo, explain
+from mhc_compile.cli import bench, check, compare, demo, explain
 from mhc_compile.errors import MHCError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -37,5 +37,5 @@ def _register(command: Callable[..., Any]) -> None:
     app.command()(run)
 
 
-for _command in (explain.explain, bench.bench, demo.demo, compare.compare):
+for _command in (explain.explain, bench.bench, check.check, demo.demo, compare.compare):
     _register(_command)

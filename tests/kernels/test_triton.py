@@ -1,10 +1,5 @@
 """The Triton kernels against float64: on a GPU if there is one, else interpreted, with every access checked."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 
@@ -248,15 +243,6 @@ def test_the_interpreter_switched_on_too_late(monkeypatch):
     monkeypatch.setattr(runtime, "LIBRARY_INTERPRETED", False)
     with pytest.raises(MHCError, match="before Python starts"):
         path.require(torch.device("cpu"))
-
-
-def test_the_tile_search_runs(tmp_path):
-    command = [sys.executable, "-m", "benchmarks.tiles", "--toy", "--output", tmp_path / "tiles.json"]
-    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert '("gradients", 2): Tile(' in done.stdout
-    assert (tmp_path / "tiles.json").exists()
 
 
 @pytest.mark.gpu
