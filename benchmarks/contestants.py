@@ -83,6 +83,16 @@ def gpt(
     return Workload(setting, models.as_stack(model) if as_stack else model, (tokens,), autocast=autocast)
 
 
+def gpt2(setting: Setting) -> tuple[Workload, str, int]:
+    """GPT-2's training step in float32 under autocast, its description, and its tokens times channels times sites."""
+    layers, width, shape, vocabulary = setting.size((12, 768, (8, 1024), 50304), (1, 16, (1, 8), 32))
+    with setting.device:
+        model = models.GPTWithLoss(layers, width, max(1, width // 64), shape[1], vocabulary)
+        workload = Workload(setting, model, (torch.randint(vocabulary, shape),), autocast=True)
+    tokens = shape[0] * shape[1]
+    return workload, f"GPT-2 with its loss under autocast, {tokens} tokens, C = {width}", tokens * width * 2 * layers
+
+
 def llama(setting: Setting, layers: int, shape: tuple[int, int], width: int) -> Workload:
     with setting.device:
         model = models.llama_blocks(layers, width, shape[1]).bfloat16()

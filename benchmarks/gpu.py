@@ -1,7 +1,7 @@
-"""``python -m benchmarks.gpu``: the GPU tests, the tile search and the benchmarks, within a time limit.
+"""``python -m benchmarks.gpu``: a first visit to a GPU, within a time limit.
 
 Each stage is a process of its own, which is stopped when its share of the time is up. Time that a stage leaves
-passes to the later ones. The benchmarks store each row as it ends, and run those with targets first.
+passes to the later ones. What most people run comes first: float32 streams under autocast, at width 768.
 """
 
 import importlib.util
@@ -10,16 +10,18 @@ import signal
 import subprocess
 import sys
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
 
 import torch
 import typer
 
+import simulator
+
 ROOT = Path(__file__).resolve().parents[1]
 TESTS = ("-m", "gpu", "tests/gpu", "tests/kernels/test_triton.py")
-GPU_ROWS = ("gpu-connection", "gpu-llama-4096", "gpu-single-pass", "gpu-llama-7168")
+GPU_ROWS = ("gpu-gpt2", "gpu-gpt2-bfloat16", "gpu-connection", "gpu-llama-4096", "gpu-single-pass", "gpu-llama-7168")
 PASSED, FAILED, LATE = "passed", "failed", "ran out of time"
 
 
@@ -28,25 +30,31 @@ class Stage:
     name: str
     arguments: list[str]  # of python -m
     ends_by: float  # as a share of the whole time
+    environment: dict[str, str] = field(default_factory=dict)
 
 
 def stages(toy: bool, output: Path) -> list[Stage]:
+    on_gpu = torch.cuda.is_available()
     workers = min(8, (os.cpu_count() or 1) // 2)
-    parallel = ["-n", str(workers)] if workers > 1 and importlib.util.find_spec("xdist") else []
-    size = ["--toy"] if toy else []
-    benchmarks = ["benchmarks", *size, "--output", str(output), *GPU_ROWS]
-    more = ["autocast-step"] if toy else ["autocast", "autocast-step", "targets", "peers"]
-    return [
-        Stage("tests", ["pytest", "-q", *parallel, *TESTS], 0.28),
-        Stage("tile search", ["benchmarks.tiles", *size, "--output", str(output / "tiles.json")], 0.48),
-        Stage("benchmarks", [*benchmarks, *more], 0.97),
-        Stage("summary", [*benchmarks, *more, "--show"], 1.0),
+    parallel = ["-n", str(workers)] if workers > 1 and importlib.util.find_spec("xdist") and not toy else []
+    device = ["--device", "cuda" if on_gpu else "cpu"]
+    check = ["mhc_compile.cli", "check", *device, *(["--width", "16", "--tokens", "4"] if toy else [])]
+    benchmarks = ["benchmarks", *device, *(["--toy"] if toy else []), "--output", str(output)]
+    first, *later = *GPU_ROWS, "autocast", *(["autocast-step"] if toy else ["autocast-step", "targets", "peers"])
+    planned = [
+        Stage("check", check, 0.15),
+        Stage("GPT-2", [*benchmarks, first], 0.4),
+        Stage("tests", ["pytest", "-q", *parallel, *TESTS], 0.6),
+        Stage("tuning", [*check, "--tune"], 0.75, {"MHC_CACHE_DIR": str(output / "tuned")}),  # no other run reads it
+        Stage("benchmarks", [*benchmarks, *later], 0.98),
+        Stage("summary", [*benchmarks, first, *later, "--show"], 1.0),
     ]
+    return [stage for stage in planned if on_gpu or stage.name != "tuning"]
 
 
 def run(stage: Stage, seconds: float) -> str:
-    environment = os.environ | {"HF_HUB_OFFLINE": "1"}
-    command = [sys.executable, "-m", *stage.arguments]
+    environment = os.environ | {"HF_HUB_OFFLINE": "1"} | stage.environment
+    command = [sys.executable, "-m", *(["simulator"] if simulator.is_running() else []), *stage.arguments]
     with subprocess.Popen(command, cwd=ROOT, env=environment, start_new_session=True) as process:
         try:
             return FAILED if process.wait(max(0.0, seconds)) else PASSED
@@ -58,11 +66,13 @@ def run(stage: Stage, seconds: float) -> str:
 
 
 def main(
-    toy: Annotated[bool, typer.Option("--toy", help="Run the stages at tiny sizes on the CPU.")] = False,
+    toy: Annotated[
+        bool, typer.Option("--toy", help="Run the stages at tiny sizes; without a GPU, on the CPU.")
+    ] = False,
     minutes: Annotated[float, typer.Option(min=0, help="The time for all stages together.")] = 9.75,
     output: Annotated[Path | None, typer.Option(help="By default results/cuda or results/toy.")] = None,
 ) -> None:
-    """Run the GPU tests, the tile search and the benchmarks. It needs no network and no installed package."""
+    """Run the check, the GPU tests, the tile search and the benchmarks. It needs no network and no installation."""
     if not toy and not torch.cuda.is_available():
         raise SystemExit("There is no GPU here. --toy runs the same stages on the CPU.")
     folder = output.resolve() if output else ROOT / "results" / ("toy" if toy else "cuda")
@@ -73,7 +83,7 @@ def main(
     print(*(f"{name}: {outcome}" for name, outcome in outcomes.items()), sep="\n")
     if LATE in outcomes.values():
         print("--minutes gives more time, and python -m benchmarks NAME runs a missing row.")
-    if FAILED in outcomes.values() or outcomes["tests"] == LATE:
+    if FAILED in outcomes.values() or LATE in (outcomes["check"], outcomes["tests"]):
         raise typer.Exit(1)
 
 

@@ -80,6 +80,11 @@ def gpt(layers: int, width: int, context: int) -> GPT:
     return GPT(layers, width, heads=max(1, width // 64), context=context)
 
 
+class GPTWithLoss(GPT):
+    def forward(self, tokens: Tensor) -> Tensor:
+        return functional.cross_entropy(super().forward(tokens).flatten(0, 1), tokens.flatten())
+
+
 def as_stack(model: GPT) -> Stack:
     blocks: Any = model.blocks
     pairs = [

@@ -13,7 +13,7 @@ from mhc_compile.tools.measure.timing import Estimate
 class Figure:
     name: str
     value: float
-    unit: str  # "×", "%", "C", " MiB", " µs", " ms" or " s"
+    unit: str  # "×", "%", "C", " B", " MiB", " µs", " ms" or " s"
     spread: float | None = None  # the interquartile range over the rounds
     at_least: float | None = None
     at_most: float | None = None

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import comparisons, eager, release, targets, triton_host, wired
+from benchmarks import comparisons, eager, release, targets, traffic, triton_host, wired
 from benchmarks.records import Result
 from benchmarks.setting import Setting
 from mhc_compile.compat import dynamo
@@ -38,6 +38,8 @@ ROWS = {
     "cpu-generate": Row(eager.generation, "targets", "cpu"),
     "cpu-eager-memory": Row(eager.memory, "targets", "cpu"),
     "triton-host": Row(triton_host.row, "targets", "cpu"),
+    "gpu-gpt2": Row(targets.gpu_gpt2, "targets", "cuda"),
+    "gpu-gpt2-bfloat16": Row(partial(targets.gpu_gpt2, stream_dtype="bfloat16"), "targets", "cuda"),
     "gpu-connection": Row(targets.gpu_connection, "targets", "cuda"),
     "gpu-llama-4096": Row(partial(targets.gpu_llama, width=4096, most=10), "targets", "cuda"),
     "gpu-single-pass": Row(
@@ -48,19 +50,29 @@ ROWS = {
     "layer": Row(wired.layer, "targets"),
     "memory": Row(targets.memory, "targets"),
     "memory-blocks": Row(targets.memory_blocks, "targets"),
-    "compile": Row(targets.compile_time, "targets"),
+    "compile": Row(partial(targets.compile_time, most=1.3), "targets"),
+    "compile-plain-path": Row(partial(targets.compile_time, most=2, kernels="reference"), "targets"),
     **{f"width-{width}": Row(partial(comparisons.connection, width=width), "peers") for width in comparisons.WIDTHS},
     "step": Row(comparisons.step, "peers"),
     "autocast": Row(comparisons.autocast_connection, "peers"),
     "autocast-step": Row(comparisons.autocast_step, "peers", "cuda"),  # most CPUs have no fast bfloat16 products
+    "computed-gpt2": Row(traffic.row, "computed", "cpu"),
+    **{
+        f"computed-llama-{width}": Row(partial(traffic.row, llama_width=width), "computed", "cpu")
+        for width in (2048, 4096, 7168)
+    },
 }
-GROUPS = ("targets", "peers")
+GROUPS = ("targets", "peers", "computed")
 REPEATS = (
     "cpu-connection-2",
+    "gpu-gpt2-bfloat16",
     "gpu-single-pass",
     "gpu-llama-7168",
+    "compile-plain-path",
     "width-1024",
     "width-4096",
+    "computed-llama-2048",
+    "computed-llama-7168",
 )  # the code of other rows
 
 

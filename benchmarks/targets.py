@@ -54,7 +54,9 @@ def cpu_connection(setting: Setting, threads: int) -> Result:
     return Result(where, figures, rounds=len(ours))
 
 
-def _overhead(workload: Workload, where: str, most: float, seconds: float, rounds: int, **options: Any) -> Result:
+def _overhead(
+    workload: Workload, where: str, most: float | None, seconds: float, rounds: int, **options: Any
+) -> Result:
     builds = {PLAIN: workload.plain, OURS: lambda: workload.ours(**options)}
     run = race(workload.setting, builds, seconds, rounds, with_memory=True)
     figures = [
@@ -184,21 +186,28 @@ def memory_blocks(setting: Setting) -> Result:
     return Result(f"{where}, block by block", _memory_figures(*_beyond_plain(setting, builds, unit)[OURS], 3.2))
 
 
-def compile_time(setting: Setting) -> Result:
+def compile_time(setting: Setting, most: float, **options: Any) -> Result:
     """The order plain, ours, ours, plain cancels a steady drift, and whatever else the first compile leaves warm."""
     sites, width = setting.size((SITES, 256), (2, 16))
     workload = contestants.gpt(setting, sites // 2, setting.size((2, 128), (2, 8)), width)
-    builds, seconds = {PLAIN: workload.plain, OURS: workload.ours}, {PLAIN: list[float](), OURS: list[float]()}
+    builds = {PLAIN: workload.plain, OURS: functools.partial(workload.ours, **options)}
+    seconds = {PLAIN: list[float](), OURS: list[float]()}
     start_inductor(setting)
     with tempfile.TemporaryDirectory() as folder:
         for name, cache in ((PLAIN, "a"), (OURS, "b"), (OURS, "c"), (PLAIN, "d"), (PLAIN, "a"), (OURS, "b")):
             torch.compiler.reset()
             seconds[name].append(compile_in(Path(folder, cache), builds[name])[1])
     cold = {name: statistics.fmean(times[:2]) for name, times in seconds.items()}
-    figures = [Figure("Cold compile against the plain model", cold[OURS] / cold[PLAIN], "×", at_most=1.3)]
+    figures = [Figure("Cold compile against the plain model", cold[OURS] / cold[PLAIN], "×", at_most=most)]
     for name, times in seconds.items():
         figures += [Figure(f"Cold: {name}", cold[name], " s"), Figure(f"Warm: {name}", times[2], " s")]
-    return Result(f"GPT, {sites} sites, C = {width}", figures)
+    return Result(f"GPT, {sites} sites, C = {width}" + (f", {options}" if options else ""), figures)
+
+
+def gpu_gpt2(setting: Setting, **options: Any) -> Result:
+    """The step whose overhead ``computed-gpt2`` predicts."""
+    workload, where, _ = contestants.gpt2(setting)
+    return _overhead(workload, where + (f", {options}" if options else ""), None, 3, 9, **options)
 
 
 def gpu_connection(setting: Setting) -> Result:

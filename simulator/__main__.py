@@ -10,7 +10,8 @@ if not sys.argv[1:]:
 try:
     simulator.start()
 except simulator.Unavailable as reason:
-    sys.exit(f"Error: {reason}.")
+    print(f"Error: {reason}.", file=sys.stderr)
+    sys.exit(77)  # as test drivers have it: skipped
 del sys.argv[0]
 if sys.argv[0].endswith(".py"):
     runpy.run_path(sys.argv[0], run_name="__main__")

@@ -69,7 +69,10 @@ def _compute(op: Any, seed: int | None, outs: Sequence[str], args: Any, kwargs: 
         args = (args[0].float(), args[1], False)
     if name in ("_softmax_backward_data", "_log_softmax_backward_data"):
         return op(*args[:3], args[0].dtype).to(args[3])
-    if any(str(item.type) == "Tensor" and not torch.is_tensor(given) for item, given in zip(op._schema.arguments, args, strict=False)):
+    if any(
+        str(item.type) == "Tensor" and not torch.is_tensor(given)
+        for item, given in zip(op._schema.arguments, args, strict=False)
+    ):
         op = op.overloadpacket  # the dispatcher has unwrapped a number, which another overload takes
     with torch.random.fork_rng([], enabled=seed is not None):
         if seed is not None:

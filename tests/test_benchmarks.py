@@ -1,5 +1,7 @@
 import json
+import math
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -7,7 +9,7 @@ import typer
 from torch import nn
 from typer.testing import CliRunner
 
-from benchmarks import contestants, gpu, models, peers, rows
+from benchmarks import contestants, gpu, models, peers, rows, traffic
 from benchmarks.__main__ import main
 from benchmarks.records import Figure
 from benchmarks.setting import Setting
@@ -81,7 +83,35 @@ def test_refused_names(command, name):
 def test_groups_hold_the_rows_for_the_device():
     assert not any(name.startswith("gpu") for name in rows.select([], Setting(CPU)))
     on_gpu = rows.select(["compile", "targets"], Setting(torch.device("cuda")))
-    assert on_gpu == ["compile", *gpu.GPU_ROWS, "spelled", "layer", "memory", "memory-blocks"]
+    assert on_gpu == ["compile", *gpu.GPU_ROWS, "spelled", "layer", "memory", "memory-blocks", "compile-plain-path"]
+
+
+def test_traffic_counts_bytes_and_operations():
+    def launch(name, **shapes):
+        return (
+            name,
+            "",
+            [SimpleNamespace(name=key, shape=shape, bytes=math.prod(shape)) for key, shape in shapes.items()],
+        )
+
+    counts = traffic.count(
+        [
+            launch("addmm", bias=(7,), left=(3, 5), right=(5, 7), out=(3, 7)),
+            launch("_scaled_dot_product_flash_attention", query=(2, 3, 10, 4)),
+            launch("triton_poi_fused_attention_0", in_ptr0=(10,), in_out_ptr0=(100,)),
+            launch("read", streams=(1000,), out=(250,)),
+            launch("read", streams=(1000,), gates=(20,)),
+        ]
+    )
+    assert counts == {"products": 210, "attention": 4800, "Inductor": 210, "ours": 1270}
+
+
+def test_a_visit_to_a_gpu_starts_with_what_most_people_run(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    stages = gpu.stages(False, tmp_path)
+    assert stages[0].arguments == ["mhc_compile.cli", "check", "--device", "cuda"]
+    assert stages[1].arguments[-1] == "gpu-gpt2"
+    assert all(stage.environment for stage in stages if "--tune" in stage.arguments)
 
 
 def test_verdicts():
