@@ -4,13 +4,18 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := -m pytest -n 2 --dist loadfile
 
-.PHONY: demo test lint test-torch gpu
+.PHONY: demo test test-gpu lint test-torch gpu
 
 demo: $(VENV)/.base
 	$(BIN)/mhc-compile demo
 
 test: $(VENV)/.test
 	$(BIN)/python $(PYTEST)
+
+# The GPU tests on two simulated H100s, in a process of their own. With the slow ones: make test-gpu MARKS=
+MARKS ?= not slow
+test-gpu: $(VENV)/.test
+	$(BIN)/python -m pytest -p simulator.plugin -rs -m "$(MARKS)" $(FLAGS) tests/gpu
 
 lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -26,6 +31,7 @@ test-torch:
 	.venv-$(TORCH)/bin/python $(PYTEST)
 
 # Offline, with the Python that has your CUDA build of torch. Without a GPU: make gpu FLAGS=--toy
+# On the simulator: python -m simulator benchmarks.gpu --toy --minutes 30
 gpu:
 	$(PYTHON) -m benchmarks.gpu $(FLAGS)
 
