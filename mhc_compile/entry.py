@@ -124,6 +124,8 @@ def _around_sites(wrapped: Wrapped, arguments: Arguments, run: Function, context
         tape.format1 = before
     if plan is not None and holds_adds and is_own and (this.is_pass or arguments.method in plan.methods):
         audit.require_sites_ran(match, this)
+    if this.begun and not (states.filed or tape.deferred or any(item.pending for item in tape.entries.values())):
+        return result  # as after one graph that holds the whole pass
     if outermost and torch.is_grad_enabled():
         taps.watch_kept_states(tape)
     if this.begun and is_own and audit.ends_pass(match, this) and not following.is_watched(context):

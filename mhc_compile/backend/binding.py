@@ -36,10 +36,6 @@ def spec(tensor: Tensor) -> Spec:
     return Spec(tuple(tensor.shape), tensor.dtype, tensor.device, tensor.requires_grad, tensors.placement(tensor))
 
 
-def _is_among(tensor: Tensor, args: Sequence[Any]) -> bool:
-    return tensors.storage_id(tensor) in (tensors.storage_id(item) for item in args if isinstance(item, Tensor))
-
-
 class Binding(GraphMatch):
     """``layout`` is None where the graph cannot tell its sites, and must run through the recorder."""
 
@@ -52,7 +48,8 @@ class Binding(GraphMatch):
         self._contexts: dict[Path, Context] = {(): context}
         self._peeked: dict[fx.Node, tuple[ChainPosition, StreamState] | str | None] = {}
         self._before: dict[Reading, tuple[Slice, Reading] | None] = {}
-        self._leaving: list[ChainPosition] = []
+        self.leaving: list[ChainPosition] = []
+        self.has_read_history = False  # the match rests on the ops that made the inputs
         self._outer = set(context.call.path)
 
     def context_at(self, path: Path) -> Context:
@@ -92,7 +89,16 @@ class Binding(GraphMatch):
         if reading.inputs and reading not in self._before and reading.root in self.inputs:
             others = [self.inputs[node] for node in reading.inputs if node in self.inputs]
             self._before[reading] = flows.before_graph(self.inputs[reading.root], others, self.context)
+            self.has_read_history |= flows.may_be_related(self.inputs[reading.root], others, self.context)
         return self._before.get(reading)
+
+    def unrelated_inputs(self) -> set[tuple[fx.Node, ...]]:
+        """Each skip that the match has asked the tape about, and then the inputs that reach its other summands."""
+        return {(item.root, *(node for node in item.inputs if node in self.inputs)) for item in self._before}
+
+    def are_unrelated(self, groups: Iterable[Sequence[fx.Node]]) -> bool:
+        given = ([self.inputs[node] for node in group] for group in groups)
+        return not any(flows.may_be_related(skip, others, self.context) for skip, *others in given)
 
     def sources(self, reading: Reading) -> Iterable[tuple[History, Source]]:
         if (before := self._before_graph(reading)) is None:
@@ -122,12 +128,17 @@ class Binding(GraphMatch):
         innermost = call is self.context.call and self.captured.is_whole
         return innermost and entry.is_whole_call(self.captured.code, call.module)  # type: ignore[arg-type]
 
-    def resolve(self) -> "Binding":
-        for path in self.captured.layer_paths:
+    def note_calls(self, layers: Iterable[Path], branches: Iterable[Path]) -> None:
+        for path in layers:
             self.context_at(path).call.note_layer()
-        for context in self._contexts.values():
-            if wrapped_of(context.call.module).is_branch:
-                context.call.note_branch()
+        for path in branches:
+            self.context_at(path).call.note_branch()
+
+    def resolve(self) -> "Binding":
+        self.note_calls(layers := self.captured.layer_paths, ())
+        branches = [path for path, context in self._contexts.items() if wrapped_of(context.call.module).is_branch]
+        self.note_calls((), branches)
+        self.first_paths = layers[:1], branches[:2]  # they tell the calls outside the graph as much as all do
         try:
             self.place_all()
             if self._needs_eager_fallback():
@@ -209,6 +220,7 @@ class Binding(GraphMatch):
             else []
         )
         starts = [value for node, value in zip(self.inputs, given, strict=False) if node in edited]
+        self.has_read_history |= bool(starts) and len(given) > 1
         return any(one.is_function_of(other) or other.is_function_of(one) for one in starts for other in given)
 
     def _splits_an_edit(self) -> bool:
@@ -232,7 +244,7 @@ class Binding(GraphMatch):
             ):
                 continue
             if plain or not any(user in self.found.facts.layers for user in node.users):
-                self._leaving.append(at)
+                self.leaving.append(at)
                 yield Departure(position, route)
 
     def _may_fork(self, origin: fx.Node) -> bool:
@@ -255,8 +267,11 @@ class Binding(GraphMatch):
         layout, context, found = self.layout, self.context, list(self.sites.values())
         assert layout is not None
         self.match.commit()
-        context.tape.sites += len(found)
-        if found or layout.spelled or any(reason == matching.DISABLED for _, reason in self.match.declined):
+        if (
+            layout.connections
+            or layout.spelled
+            or any(reason == matching.DISABLED for _, reason in self.match.declined)
+        ):
             context.call.outside.found_sites = True
         extra = [
             tensor for mixer in ranks.whole_mixers(self.found.facts, found, self.mixers).values() for tensor in mixer
@@ -268,11 +283,12 @@ class Binding(GraphMatch):
         outputs = list(outputs)
         for departure, (streams, _) in zip(layout.departures, pairs, strict=True):
             tensor = outputs[departure.output]
-            if not _is_among(tensor, args):  # a CUDA graph returns one object at every replay, which would never die
+            # A CUDA graph returns one object at every replay, which would never die.
+            if tensors.storage_id(tensor) not in map(tensors.storage_id, self.inputs.values()):
                 own = tensor if tensor.requires_grad else tensor.detach()
                 outputs[departure.output] = following.sendable(own, streams, context)
         made = summaries.record(outputs, before, self.call, context)
-        for departure, at, pair in zip(layout.departures, self._leaving, pairs, strict=True):
+        for departure, at, pair in zip(layout.departures, self.leaving, pairs, strict=True):
             tensor = outputs[departure.output]
             leaving = StreamState(at, *pair, tensor)
             leaving.watched = following.is_watched(context)

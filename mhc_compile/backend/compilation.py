@@ -12,7 +12,7 @@ from torch import Tensor, fx, nn
 from mhc_compile import decisions, kernels, ops
 from mhc_compile.backend import fallback
 from mhc_compile.backend.binding import Binding
-from mhc_compile.backend.cached import CachedMatch
+from mhc_compile.backend.cached import MatchCache
 from mhc_compile.backend.captured import Captured
 from mhc_compile.backend.flows import Flows
 from mhc_compile.compat import dynamo, inductor, modes, modules, tensors
@@ -48,7 +48,7 @@ class Compilation:
         self.layout: Layout | None = None
         self.blocks: list[Block] = []
         self.with_backward = torch.is_grad_enabled() or any(map(dynamo.sets_grad, self.captured.body))
-        self._cached: CachedMatch | None = None
+        self._matches = MatchCache()
         self._grown = False
         self._found = threading.local()  # what the guard has just found, for the run that follows it
 
@@ -135,7 +135,7 @@ class Compilation:
                 return True
             paused = modes.pause()
             try:
-                bound = self._match(contexts.current(), scope)
+                bound: Any = self._match(contexts.current(), scope)
             finally:
                 modes.resume(paused)
         except Unsearched:
@@ -145,17 +145,10 @@ class Compilation:
         self._found.bound = bound
         return bound is not None
 
-    def _match(self, context: Context, scope: dict[str, Any]) -> Any:
-        """What ``__call__`` needs, or None if this call needs another graph."""
-        if self._cached is not None:
-            called, inputs = self.captured.read(scope)
-            if (mixers := self._cached.mixers(context, called, inputs.values())) is not None:
-                return self._cached, context, mixers
-        bound = Binding(self.captured, context, scope, Match(tentative=True)).resolve()
-        if bound.layout is not None and bound.layout != self.layout:
-            return None
-        self._cached = CachedMatch.of(bound)
-        return bound
+    def _match(self, context: Context, scope: dict[str, Any]) -> Binding | None:
+        """None if this call needs another graph."""
+        bound = self._matches.resolve(Binding(self.captured, context, scope, Match(tentative=True)))
+        return bound if bound.layout is None or bound.layout == self.layout else None
 
     def _rewrite(self, layout: Layout) -> fx.GraphModule:
         graph, self.blocks = pipeline.run(self.captured.found, layout, self._names, self.with_backward)
@@ -201,10 +194,6 @@ class Compilation:
             raise bound
         paused = modes.pause()
         try:
-            if isinstance(bound, tuple):
-                cached, context, mixers = bound
-                cached.commit(context)
-                return self._run(*args, *mixers)
             if bound.layout is None:
                 return fallback.run(bound, args)
             if (observer := bound.context.tape.observer) is not None:

@@ -22,12 +22,18 @@ _ADD = values.op_of(Tensor.add)
 Sources = dict[fx.Node | None, fx.Node | None]
 
 
+def may_be_related(skip: Tensor, others: Sequence[Tensor], context: Context) -> bool:
+    """Whether one of the others may have been made from the skip."""
+    start, *ends = [context.tape.entry(item, context.call).value for item in (skip, *others)]
+    return any((value.inputs or value.is_unknown) and value.serial > min(start.floor, start.serial) for value in ends)
+
+
 def before_graph(skip: Tensor, others: Sequence[Tensor], context: Context) -> tuple[Slice, Reading] | None:
     """An add of graph inputs as the tape reads it. The first source stands for what the graph does to ``others``."""
+    if not may_be_related(skip, others, context):
+        return None
     tape, call = context.tape, context.call
     start, ends = tape.entry(skip, call).value, [tape.entry(item, call).value for item in others]
-    if not any((value.inputs or value.is_unknown) and value.serial > min(start.floor, start.serial) for value in ends):
-        return None
     add = Value(_ADD, (INPUT, INPUT), (), [start, summary(ends, skip, call, is_layer=True)], skip, call)
     add.floor = min(add.floor, start.serial)
     history = Slice(add, (), True, tape)

@@ -32,7 +32,10 @@ def floats_among(value: Any) -> list[Tensor]:
 
 def local(tensor: Tensor) -> Tensor:
     """The plain tensor inside a DTensor or a pending collective."""
-    while (inner := getattr(tensor, "_local_tensor", getattr(tensor, "elem", None))) is not None:
+    while (
+        type(tensor) is not Tensor
+        and (inner := getattr(tensor, "_local_tensor", getattr(tensor, "elem", None))) is not None
+    ):
         tensor = inner
     return tensor
 

@@ -142,6 +142,10 @@ class Call:
             self._forward_pass = ForwardPass()
         return self._forward_pass
 
+    @property
+    def has_begun_sites(self) -> bool:
+        return self._forward_pass is not None
+
     def branches(self, plan: Plan) -> branches.Branches:
         if self._branches is None or self._branches[0] is not plan:
             self._branches = plan, branches.of(self.module, plan)  # type: ignore[arg-type]

@@ -66,7 +66,6 @@ class Tape:
     def __init__(self, observer: Any = None) -> None:
         self.entries: dict[int, Entry] = {}
         self.observer = observer  # told of each site and graph, for explain and diagnose
-        self.sites = 0  # how many have run
         # For each checkpoint that may be running: when it began, and the older entries that have been used since.
         self.checkpoints: list[tuple[int, dict[int, Entry]]] = []
 
@@ -91,7 +90,6 @@ class Tape:
         return self.bind(tensor, value, pending)
 
     def bind_site(self, read: Tensor, streams: StreamState, call: Call) -> None:
-        self.sites += 1
         call.outside.found_sites = True
         self.bind_streams(read, leaf(read), streams)
 

@@ -12,6 +12,7 @@ from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
 import mhc_compile
+from mhc_compile.backend.binding import Binding
 from mhc_compile.compat import inductor
 from mhc_compile.runtime import states
 from tests.models import WIDTH, Block, Branch, Net, assert_by_hand, break_graph, by_hand, compiled, inputs, mixed
@@ -463,3 +464,20 @@ def test_streams_die_with_an_output_that_a_cuda_graph_returns_again_and_again(mo
         for _ in range(2):
             assert_same(net.head(blocks[1](blocks[0](net.embed(inputs())))), expected)
             assert not states.filed
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_a_graph_is_matched_once_for_each_way_that_it_is_called(whole, monkeypatch):
+    net, matches, resolve = mixed(Net(4)), [], Binding.resolve
+    for module in [net] if whole else net.blocks:
+        module.compile(backend="mhc")
+    monkeypatch.setattr(Binding, "resolve", lambda self: matches.append(1) or resolve(self))
+    for skip in ("", "1", "0", "") * 2:
+        assert_by_hand(net, net, skip=skip)
+    matches.clear()
+    for skip in ("", "1"):
+        assert_by_hand(net, net, skip=skip)
+    assert not matches
+    net.blocks[2].mhc0_bias.requires_grad_(False)
+    assert_by_hand(net, net)
+    assert matches
