@@ -39,7 +39,7 @@ class Reading:
     sources: list[Source]  # the newest first
     inputs: list[fx.Node]  # the graph's inputs that reach the other summands, where the root is an input too
     skip_is_weight: bool
-    has_unknown: bool  # the other summands hold a tensor of the sum's size whose origin is unknown
+    has_unknown: bool  # the other summands hold a tensor of unknown origin: of the sum's size, or gathered
     has_zeros: bool  # or new zeros of that size
     gathering: list[fx.Node]  # the branch's ops that put values at some indices, as the outputs of experts are
 
@@ -111,6 +111,7 @@ def of_split(split: Split, facts: Facts, steps: Trunk, sites: Container[fx.Node]
                 sources.append(Source(node, node in facts.layers, made_from[node]))
                 calls.add(nodes.scopes(node))
     branch, size = [node for node in ordered if node in feeding], nodes.elements(split.adds[-1])
+    gathering = list(filter(trunk.gathers, branch))
     unknown = (node for node in feeding if node.meta.get("unknown") or nodes.is_uninitialised(node))
     return Reading(
         split,
@@ -120,9 +121,11 @@ def of_split(split: Split, facts: Facts, steps: Trunk, sites: Container[fx.Node]
         sources,
         [node for node in inputs if node in feeding],
         skip_is_weight=root in facts.static,
-        has_unknown=any(made_from.get(node, 0) & UNKNOWN and nodes.elements(node) == size for node in unknown),
+        has_unknown=any(
+            made_from.get(node, 0) & UNKNOWN and (gathering or nodes.elements(node) == size) for node in unknown
+        ),
         has_zeros=any("zeros" in nodes.name(node) and nodes.elements(node) == size for node in branch),
-        gathering=list(filter(trunk.gathers, branch)),
+        gathering=gathering,
     )
 
 

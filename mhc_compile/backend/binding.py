@@ -187,7 +187,11 @@ class Binding(GraphMatch):
         match, tape = self.match, self.context.tape
         if any(tape.entry(tensor, self.context.call).value.is_open for tensor in self.inputs.values()):
             return True
-        if self._splits_an_edit() or self._splits_an_activation():
+        if (
+            self._splits_an_edit()
+            or self._splits_an_activation()
+            or any(nodes.example(add).is_nested for add in self.sites)
+        ):
             return True
         for seen, reason in match.declined:
             may_go_on = reason in (matching.UNPLANNED, matching.WAITING) and not self.holds_all_of(seen.call)
@@ -204,9 +208,11 @@ class Binding(GraphMatch):
         return wrapped.is_branch and not wrapped.around_sites
 
     def _splits_an_activation(self) -> bool:
-        """Whether a break falls inside ``h * sigmoid(h)``, or inside a branch that has edited the trunk in place."""
+        """Whether a break falls inside ``h * sigmoid(h)``, or after an in-place edit of a hidden state that came in."""
+        if (self._in_branch or self.captured.graph_break) and any(map(self.incoming, self.captured.edited_inputs)):
+            return True
         if self._in_branch:
-            return any(map(self.incoming, self.captured.edited_inputs))
+            return False
         if any(self.reach(node, node) for node in self.captured.half_activated):
             return True
         routes = [

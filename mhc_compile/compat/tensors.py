@@ -32,10 +32,9 @@ def floats_among(value: Any) -> list[Tensor]:
 
 def local(tensor: Tensor) -> Tensor:
     """The plain tensor inside a DTensor or a pending collective."""
-    while (
-        type(tensor) is not Tensor
-        and (inner := getattr(tensor, "_local_tensor", getattr(tensor, "elem", None))) is not None
-    ):
+    if type(tensor) is Tensor:
+        return tensor
+    while (inner := getattr(tensor, "_local_tensor", getattr(tensor, "elem", None))) is not None:
         tensor = inner
     return tensor
 

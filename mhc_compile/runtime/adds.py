@@ -136,7 +136,10 @@ def _spelled_alike(seen: AddInCall, reading: Reading, plan: Plan, numbers: list[
     """Where no op leads from the skip to the branch, only the slot can tell which part of a sum is the skip."""
     count = len(reading.split.adds)
     accepted = (count, None) if all(len(other.split.adds) == count for other in seen.readings) else (count,)
-    return [number for number in numbers if plan.slots[number].adds in accepted]
+    slots = {number: plan.slots[number] for number in numbers}  # one that waits also counts its sum's first parts
+    return [
+        number for number, slot in slots.items() if slot.adds in accepted or (slot.waits and count < (slot.adds or 0))
+    ]
 
 
 def _parts_of_branches(known: Branches, called: list[Call], history: History, layer: Source) -> list[str | None]:

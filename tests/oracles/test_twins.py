@@ -33,6 +33,10 @@ FAULTS = {
     "replaced_forward_called_directly": 319,
     "threaded_branch_twice_in_a_call": 259,
     "checkpoint_inside_a_selective_one": 311,
+    "break_after_an_in_place_relu": 690,
+    "threaded_experts": 800,
+    "compiled_jagged_batch": 919,
+    "hidden_half_of_a_parallel_block": 950,
     "live_trunk_op_before_a_norm": 67,
 }
 SEEDS = {f"{name}-{seed}": seed for seed, name in enumerate(NAMES)} | FAULTS
