@@ -14,7 +14,9 @@ NAMES = [*rows.GROUPS, *rows.ROWS]
 
 
 def main(
-    names: Annotated[list[str] | None, typer.Argument(help=f"By default all. Of: {', '.join(NAMES)}.")] = None,
+    names: Annotated[
+        list[str] | None, typer.Argument(help=f"By default targets and peers. Of: {', '.join(NAMES)}.")
+    ] = None,
     toy: Annotated[bool, typer.Option("--toy", help="Run at tiny sizes on the CPU, to check the code.")] = False,
     device: Annotated[str | None, typer.Option(help="cpu or cuda; by default cuda, where there is one.")] = None,
     patience: Annotated[float, typer.Option(min=0, help="A factor on the number of timed rounds.")] = 1.0,

@@ -33,7 +33,7 @@ def _cells(figure: Figure, toy: bool) -> tuple[str, ...]:
 
 
 def _figures(records: list[Record]) -> Table:
-    table = Table("row", "figure", Column("measured", justify="right", no_wrap=True), "target", "")
+    table = Table("row", "figure", Column("value", justify="right", no_wrap=True), "target", "")
     for record in records:
         rounds = f", {record['rounds']} rounds" if record["rounds"] else ""
         table.add_row(record["name"], f"[italic]{record['where']}{rounds}")

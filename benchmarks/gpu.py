@@ -20,7 +20,7 @@ import typer
 import simulator
 
 ROOT = Path(__file__).resolve().parents[1]
-TESTS = ("-m", "gpu", "tests/gpu", "tests/kernels/test_triton.py")
+TESTS = ("-m", "gpu", "tests/gpu")
 GPU_ROWS = ("gpu-gpt2", "gpu-gpt2-bfloat16", "gpu-connection", "gpu-llama-4096", "gpu-single-pass", "gpu-llama-7168")
 PASSED, FAILED, LATE = "passed", "failed", "ran out of time"
 

@@ -62,7 +62,7 @@ ROWS = {
         for width in (2048, 4096, 7168)
     },
 }
-GROUPS = ("targets", "peers", "computed")
+GROUPS = ("targets", "peers", "computed")  # the last runs only when it is named
 REPEATS = (
     "cpu-connection-2",
     "gpu-gpt2-bfloat16",
@@ -83,7 +83,7 @@ def _belongs(name: str, setting: Setting) -> bool:
 def select(names: Sequence[str], setting: Setting) -> list[str]:
     """The rows that names and groups stand for. A group has those for the device, or at toy size one of a kind."""
     chosen = []
-    for name in names or GROUPS:
+    for name in names or GROUPS[:-1]:
         members = [key for key, row in ROWS.items() if row.group == name]
         chosen += [key for key in members if _belongs(key, setting)]
         chosen += [] if members else [name]

@@ -89,7 +89,7 @@ class Sample(NamedTuple):
         gates = [draw(TOKENS, rule.gates, dtype=real).sigmoid() * 1.5 / n for _ in variant.blends]
         blends = [(draw(std=0.1, dtype=real) + 0.7, draw(TOKENS, width)) if has else None for has in variant.blends]
         for branch, gate, blend in zip(branches[:-1], gates, blends, strict=False):
-            streams = definition.write(streams, branch, gate, *(blend or ()))
+            streams = definition.write(streams, branch, gate.double(), *(blend or ()))
         weight, bias, scale = variant.mixer_dtypes
         mixer = [draw(rule.rows, n * width, std=(n * width) ** -0.5, dtype=weight), draw(rule.rows, dtype=bias)]
         mixer.append(draw(3, std=0.1, dtype=scale) + 0.8)

@@ -25,7 +25,6 @@ from tests.kernels.triton_tools.cases import CHIPS
 from tests.kernels.triton_tools.watch import watching
 
 DEVICE = "cpu" if runtime.INTERPRETED else "cuda"
-gpu_only = pytest.mark.skipif(runtime.INTERPRETED, reason="needs a GPU")
 QUICK = Rule(iterations=2)  # Sinkhorn's rounds are most of the interpreter's time
 
 
@@ -50,7 +49,6 @@ def run(chain, rule=QUICK, block=None):
     return results(lambda *inputs: run_ops(*inputs, rule, "triton", block), *chain)
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("single_pass", [False, True])
 def test_default_rule(single_pass):
     check(Rule(single_pass=single_pass), tokens=(2, 5), sites=3)
@@ -136,7 +134,7 @@ def test_a_block_longer_than_one_launch():
 @pytest.mark.parametrize(
     ("n", "mixing", "dtype", "blends"),
     [
-        pytest.param(4, "sinkhorn", torch.bfloat16, "b-b", marks=pytest.mark.gpu),
+        (4, "sinkhorn", torch.bfloat16, "b-b"),
         (3, "unconstrained", torch.float32, "bb0-"),
         (2, "identity", torch.float32, "b0b"),
         (5, "unconstrained", torch.float32, "bb-"),
@@ -176,7 +174,6 @@ def test_strided_inputs_and_gradients():
     assert_near(gradients(spread), gradients(torch.clone), 0)
 
 
-@pytest.mark.gpu
 def test_identical_bits():
     chain = random_chain(QUICK, tokens=(2 if runtime.INTERPRETED else 4099,), width=200, sites=1, device=DEVICE)
     first = run(chain)
@@ -243,55 +240,3 @@ def test_the_interpreter_switched_on_too_late(monkeypatch):
     monkeypatch.setattr(runtime, "LIBRARY_INTERPRETED", False)
     with pytest.raises(MHCError, match="before Python starts"):
         path.require(torch.device("cpu"))
-
-
-@pytest.mark.gpu
-@gpu_only
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_full_chip(dtype):
-    check(Rule(), tokens=(4099,), width=4096, sites=3, dtype=dtype)
-
-
-@pytest.mark.gpu
-@gpu_only
-def test_offsets_beyond_32_bits():
-    if torch.cuda.mem_get_info()[0] < 32 << 30:
-        pytest.skip("needs 32 GiB")
-    rule, tokens, width = Rule(), 131_080, 4096
-    _, _, (mixer,) = random_chain(rule, tokens=(1,), width=width, sites=0, device=DEVICE)
-    streams = torch.randn(tokens, 4, width, dtype=torch.bfloat16, device=DEVICE)
-    branch, gates = streams[:, 0].contiguous(), torch.rand(tokens, rule.gates, device=DEVICE)
-
-    def last_tokens(streams, branch, gates):
-        written, read, following, statistics = path.forward(streams, branch, gates, *mixer, rule)
-        gradients = path.backward(streams, [branch], [gates], *mixer, statistics, written, read, following, rule)
-        return [tensor[-8:].clone() for tensor in (written, read, following, *gradients[:3])]
-
-    assert_near(last_tokens(streams, branch, gates), last_tokens(streams[-8:], branch[-8:], gates[-8:]), 2e-2)
-
-
-@pytest.mark.gpu
-@gpu_only
-@pytest.mark.parametrize("rule", [Rule(), Rule(5, "permutations")])
-def test_cuda_graph_capture(rule):
-    trunk, (branch,), (mixer, _) = random_chain(rule, sites=1, device=DEVICE)
-    streams, gates = trunk[:, None].expand(-1, rule.streams, -1), torch.rand(len(trunk), rule.gates, device=DEVICE)
-
-    def both():
-        written, read, following, statistics = path.forward(streams, branch, gates, *mixer, rule)
-        return read, *path.backward(streams, [branch], [gates], *mixer, statistics, written, read, following, rule)
-
-    both()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        captured = both()
-    trunk.normal_()
-    graph.replay()
-    assert_near(captured, both(), 0)
-
-
-@pytest.mark.gpu
-@gpu_only
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_a_device_that_is_not_the_current_one():
-    check_chain("triton", device="cuda:1")

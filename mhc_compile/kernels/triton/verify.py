@@ -67,6 +67,13 @@ def with_tiles(variant: Variant, overrides: Overrides) -> Tiled:
     return Tiled(overrides)
 
 
+def _load(kernel: Any) -> None:
+    kernel[1, 1, 1]
+    threads = kernel.metadata.num_warps * kernel.metadata.target.warp_size
+    if threads > kernel.n_max_threads:  # Triton says so only at the first try
+        raise OutOfResources(threads, kernel.n_max_threads, "threads")
+
+
 def _fit(variant: Variant, overrides: Overrides) -> tuple[Overrides, list[Any]]:
     """The largest tiles that the card can load, from these down, and the loaded kernels."""
     sample = Sample.of(variant).to(variant.device)
@@ -75,7 +82,7 @@ def _fit(variant: Variant, overrides: Overrides) -> tuple[Overrides, list[Any]]:
         for compile_kernel in step.rehearse(sample, overrides):
             kernels.append(kernel := compile_kernel())
             try:
-                kernel[1, 1, 1]  # this loads it
+                _load(kernel)
             except OutOfResources as error:
                 table = tiles.table(runtime.chip(variant.device))
                 tile = dict(overrides).get(kernel.name) or table.get((kernel.name, variant.dtype.itemsize))
