@@ -12,7 +12,7 @@ from mhc_compile.adapters import parking
 from mhc_compile.compat.distributed import holds_dtensors
 from mhc_compile.errors import MHCError
 from mhc_compile.model import attach, mixers, wrappers
-from mhc_compile.model.plan import PLAN_KEY
+from mhc_compile.model.plan import PLAN_KEY, plan_of
 from mhc_compile.optim import optimizers, registry
 
 OWNER = "_mhc_owner"  # on a model with adapters: the one whose mixers are attached
@@ -52,10 +52,13 @@ def keep_only(base: nn.Module, names: Collection[str], merged: Collection[str]) 
     if heir := chosen(base, gone.intersection(merged)):
         switch(base, heir)
         vars(base)[OWNER], gone = BASE, {*gone, BASE}
-        _take_root(base)
+        attach.make_root(base)  # it will be used without PEFT's wrapper, which may have been the root
+        for module in set(_scope(base).modules()).difference(base.modules()):
+            attach.clear(module)
+        _wrap(base)
     elif current(base) in gone:
         switch(base, None)
-    if removed := [parameter for owner in gone for parameter in parking.discard(base, owner)]:
+    if removed := [parameter for owner in gone for parameter in parking.discard(_scope(base), owner)]:
         optimizers.leave(removed, optimizers.live())
 
 
@@ -64,7 +67,7 @@ def complete_copies(base: nn.Module, names: Collection[str]) -> None:
     for name in vars(base).get(UNLOADED, frozenset()).intersection(names) - of(base):
         if source := next((other for other in sorted(of(base) - {BASE}) if _is_copy(base, name, other)), None):
             switch(base, None)
-            parking.duplicate(base, source, name)
+            parking.duplicate(_scope(base), source, name)
 
 
 def _is_copy(base: nn.Module, name: str, source: str) -> bool:
@@ -84,33 +87,48 @@ def switch(base: nn.Module, owner: str | None) -> None:
         return
     if (previous is not None or owner in of(base)) and holds_dtensors(base):
         raise MHCError("A sharded model cannot change to another adapter's mHC mixers. Choose the adapter first.")
+    scope = _scope(base)
     if previous is not None:
         _set_active(base, True)
         for _, parameter in mixers.named_parameters(base) if previous != BASE else ():
             parameter.requires_grad_(False)
-        _take_root(base)
-        parking.park(base, previous)
-        wrappers.unwrap(base)
+        parking.park(scope, previous)
+        wrappers.unwrap(scope)
+        optimizers.watch(scope)
     if owner is not None and owner in parking.owners(base):
-        parking.unpark(base, owner)
+        parking.unpark(scope, owner)
         vars(base)[OWNER] = owner
-        wrappers.wrap(base)
-        attach.cover(base)
-        optimizers.watch(base)
+        if not any(plan.root for plan in mixers.plans(_outermost(base)).values()):  # a copy of the base model alone
+            attach.make_root(base)
+        _wrap(base)
+        attach.cover(scope if plan_of(scope) else base)
 
 
-def _take_root(base: nn.Module) -> None:
-    """Make the base model whole by itself. What was prepared around it, such as PEFT's wrapper, becomes plain."""
-    attach.make_root(base)
-    inside = set(base.modules())
-    for outer in [model for model in registry.models() if model is not base and base in model.modules()]:
-        outside = [module for module in outer.modules() if module not in inside]
-        if not any(map(mixers.own_names, outside)):
-            for module in outside:
-                attach.clear(module)
-            wrappers.unwrap(outer)
-    wrappers.wrap(base)
-    optimizers.watch(base)
+def _outermost(base: nn.Module) -> nn.Module:
+    """The largest model that was prepared around the base model, such as PEFT's wrapper, or else that one."""
+    around = [base, *(model for model in registry.models() if base in model.modules())]
+    return max(around, key=lambda model: len(list(model.modules())))
+
+
+def _scope(base: nn.Module) -> nn.Module:
+    """The plans that wait with an owner's mixers include the root's, unless other mixers lie under that too.
+
+    A switch there and back must leave the root where it was: a backward pass may still recompute the forward before it.
+    """
+    outer, inside = _outermost(base), set(base.parameters())
+    return (
+        base
+        if any(
+            name.rpartition(".")[2].startswith("mhc") and item not in inside for name, item in outer.named_parameters()
+        )
+        else outer
+    )
+
+
+def _wrap(base: nn.Module) -> None:
+    wrappers.wrap(outer := _outermost(base))
+    for model in (base, outer):
+        optimizers.watch(model)
 
 
 def _set_active(base: nn.Module, active: bool) -> None:

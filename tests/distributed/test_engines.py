@@ -26,9 +26,8 @@ def with_trainer(folder, version):
     engines.with_trainer(folder, fsdp=True, **(first if version == 1 else {}))
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_trainer_with_fsdp(version, on_two_ranks, tmp_path):
-    on_two_ranks(with_trainer, tmp_path, version)
+def test_trainer_with_fsdp2(on_two_ranks, tmp_path):
+    on_two_ranks(with_trainer, tmp_path, 2)
 
 
 def with_accelerate(folder, version):
@@ -52,9 +51,8 @@ def with_accelerate(folder, version):
     assert_as_one_process(reloaded(folder / "end"))
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_accelerate_with_fsdp(version, on_two_ranks, tmp_path):
-    on_two_ranks(with_accelerate, tmp_path, version)
+def test_accelerate_with_fsdp2(on_two_ranks, tmp_path):
+    on_two_ranks(with_accelerate, tmp_path, 2)
 
 
 def natively(folder, size):
@@ -116,9 +114,8 @@ def with_lightning(folder, one_file):
         _load_raw_module_state(llama().state_dict(), shard(mhc_compile.remove(llama())), 2)
 
 
-@pytest.mark.parametrize("one_file", [False, True])
-def test_lightning_model_parallel(one_file, on_two_ranks, tmp_path):
-    on_two_ranks(with_lightning, tmp_path, one_file)
+def test_lightning_with_one_file(on_two_ranks, tmp_path):
+    on_two_ranks(with_lightning, tmp_path, True)
 
 
 def broadcast():

@@ -273,3 +273,28 @@ def test_an_emptied_wrapper_claims_no_mixers():
     with (model := peft.get_peft_model(base, lora())).disable_adapter():
         assert_same(output(model), expected)
     assert emptied.get_base_model() is base
+
+
+def test_a_switch_between_the_forward_and_a_recomputing_backward():
+    """DPO runs its reference there."""
+    gradients = []
+    for switches in (False, True):
+        model = trained(peft.get_peft_model(llama(), lora())).train()
+        model.add_adapter("other", lora())
+        model.gradient_checkpointing_enable()
+        loss = model(input_ids=IDS, labels=IDS).loss
+        for name in ("other", "default") if switches else ():
+            model.set_adapter(name)
+            output(model)
+        loss.backward()
+        gradients.append(torch.cat([item.grad.flatten() for item in mixers(model)]))
+    assert_same(*gradients)
+
+
+def test_a_copy_of_the_base_model_alone_switches_back():
+    model = trained(peft.get_peft_model(llama(), lora()))
+    expected = output(model)
+    model.add_adapter("other", lora())
+    model.set_adapter("other")
+    (base := copy.deepcopy(model.base_model)).set_adapter("default")
+    assert_same(output(base.model), expected)
