@@ -35,7 +35,9 @@ def _rounding_cast(builder: Any, source: Any, target: Any) -> Any:
 
 
 def _truncating_dot(builder: Any, left: Any, right: Any, total: Any, precision: Any, *rest: Any) -> Any:
-    if precision.name == "TF32":
+    if left.dtype.scalar == tl.bfloat16:  # in another library's kernel, on the simulator
+        left, right = (_rounding_cast(builder, side, tl.float32) for side in (left, right))
+    elif precision.name == "TF32" and left.dtype.scalar == tl.float32:
         left, right = (
             interpreter.TensorHandle((side.data.view(np.uint32) & _TF32_BITS).view(np.float32), tl.float32)
             for side in (left, right)
