@@ -57,7 +57,7 @@ def get_state(call: Call, model: Any, state_dict: Any, adapter_name: str) -> Any
     given = {modules.plain_path(key): value for key, value in (state_dict or {}).items()}
     if state_dict and model is modules.unwrap(model):  # Trainer gives the state dict of the compiled wrapper
         state_dict = {key.removeprefix(checkpoints.COMPILED): value for key, value in state_dict.items()}
-    result = parts.without_entries(call(state_dict=state_dict))
+    result = _uncompiled(parts.without_entries(call(state_dict=state_dict)))
     whole = not any(map(is_dtensor, result.values()))  # as PEFT left its own
     entries: dict[str, Any] = adapter_files.entries(base, adapter_name, prefix, given)
     return result | {key: item.full_tensor() if whole and is_dtensor(item) else item for key, item in entries.items()}
@@ -68,7 +68,22 @@ def set_state(call: Call, model: Any, peft_model_state_dict: Any, adapter_name: 
     if not parts.entries(state) and not (owners.of(base_of(model)) and _is_whole(model, adapter_name, state)):
         return call()
     with receiving(model, adapter_name, state):
-        return call(peft_model_state_dict=parts.without_entries(state))
+        inner = modules.unwrap(model)
+        return call(model=inner, peft_model_state_dict=_as_compiled(inner, _uncompiled(parts.without_entries(state))))
+
+
+def _uncompiled(state: Mapping[str, Any]) -> dict[str, Any]:
+    """A file must not depend on what was compiled. PEFT would skip such weights, and the mixers would load alone."""
+    return {key.replace(checkpoints.COMPILED, ""): value for key, value in state.items()}
+
+
+def _as_compiled(model: Any, state: dict[str, Any]) -> dict[str, Any]:
+    for path in (f"{path}." for path, module in model.named_modules() if module is not modules.unwrap(module)):
+        state = {
+            path + checkpoints.COMPILED + key.removeprefix(path) if key.startswith(path) else key: value
+            for key, value in state.items()
+        }
+    return state
 
 
 def _is_whole(model: Any, name: str, state: Mapping[str, Any]) -> bool:

@@ -67,7 +67,10 @@ def weights(model):
 
 @torch.no_grad()
 def assert_saved(model, folder):
-    assert_same(Auto.from_pretrained(folder)(IDS).logits, model(input_ids=IDS).logits)
+    is_adapter = (folder / "adapter_config.json").is_file()
+    loaded = Auto.from_pretrained(folder.with_name("base") if is_adapter else folder)
+    loaded = peft.PeftModel.from_pretrained(loaded, folder) if is_adapter else loaded
+    assert_same(loaded(input_ids=IDS).logits, model(input_ids=IDS).logits)
 
 
 @pytest.mark.parametrize("adapted", [False, True])

@@ -298,3 +298,21 @@ def test_a_copy_of_the_base_model_alone_switches_back():
     model.set_adapter("other")
     (base := copy.deepcopy(model.base_model)).set_adapter("default")
     assert_same(output(base.model), expected)
+
+
+@pytest.mark.parametrize("compiled_first", [False, True])
+def test_an_adapter_saved_around_or_inside_the_compiled_wrapper(compiled_first, tmp_path):
+    def build():
+        if compiled_first:  # as a trainer's peft_config does
+            return peft.get_peft_model(torch.compile(llama(), backend="mhc"), lora())
+        return torch.compile(peft.get_peft_model(llama(), lora()), backend="mhc")
+
+    for parameter in (model := trained(build())).parameters():
+        parameter.data.add_(0.3 * parameter.requires_grad)
+    expected = output(model)
+    model.save_pretrained(tmp_path, state_dict=model.state_dict())
+    assert_same(output(peft.PeftModel.from_pretrained(llama(), tmp_path)), expected)
+    (own := llama()).load_adapter(str(tmp_path))
+    assert_same(output(own), expected)
+    (resumed := build()).load_adapter(tmp_path, "default")
+    assert_same(output(resumed), expected)
