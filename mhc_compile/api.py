@@ -54,7 +54,7 @@ def prepare(model: Model, args: Any = (), kwargs: Mapping[str, Any] | None = Non
     for module in dict.fromkeys([*(site.owner for site in found.sites), *parts]):
         if (plan := plan_of(module)) is not None:  # type: ignore[assignment]
             sealed = plan.sealed or module is inner
-            plan = search.completed(plan, module, found)
+            plan = search.refreshed(plan, module, found)
             vars(module)[PLAN_KEY] = replace(plan, tuning=parsed.tuning_for(plan.tuning), sealed=sealed)
     if parts and plan_of(inner):
         wrappers.wrap(inner)

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from mhc_compile.compat import frames, modes, patches
 from mhc_compile.compat.dynamo import comptime, mark_module_call
@@ -47,9 +47,11 @@ def call(handle: Handle, name: str, inner: Function | None, /, *args: Any, **kwa
         function = types.MethodType(getattr(type(module), name), module) if inner is None else inner
         if callback is not None and frames.is_skipped(function):
             function = functools.partial(frames.entry_for(type(module)), function)
-        arguments, wrapped = Arguments(name, args, kwargs), wrapped_of(module)
-        caller = sys._getframe(1)
-        context = contexts.at(caller.f_back if caller.f_code is frames.MODULE_CALL else caller).enter(module, arguments)
+        caller, wrapped = sys._getframe(1), wrapped_of(module)
+        context = contexts.at(caller.f_back if caller.f_code is frames.MODULE_CALL else caller)
+        if wrapped.is_norm and paused and callback is None and len(args) == 1 and not kwargs and _may_skip_ops(context):
+            return _norm(function, args[0], context)
+        context = context.enter(module, arguments := Arguments(name, args, kwargs))
         run = functools.partial(_run, function, arguments, callback)
         if context.tape.log is not None:  # a dry run
             result = run(context, paused)
@@ -78,6 +80,19 @@ def _run(function: Function, arguments: Arguments, callback: Any, context: Conte
         modes.pause()
 
 
+def _may_skip_ops(context: Context) -> bool:
+    tape = context.tape
+    return tape.observer is None and tape.log is None and tape.format1 is None and not ranks.has_group()
+
+
+def _norm(function: Function, hidden: Any, context: Context) -> Any:
+    """A written-out norm beside a branch is many ops, and the streams need none of them."""
+    result, tape = function(hidden), context.tape
+    if isinstance(hidden, Tensor) and isinstance(result, Tensor) and result is not hidden:
+        tape.record_unseen(result, [tape.entry(hidden, context.call).value], context.call).is_layer = False
+    return result
+
+
 def _branch(
     handle: Handle, wrapped: Wrapped, arguments: Arguments, run: Function, context: Context, paused: Any
 ) -> Any:
@@ -85,7 +100,7 @@ def _branch(
     methods.require_owner(context.call)
     if not contexts.is_set():
         handle.ran_at = next(serials)
-    is_recorded = wrapped.recorded or wrapped.around_sites or context.tape.observer is not None or ranks.has_group()
+    is_recorded = wrapped.recorded or wrapped.around_sites or not _may_skip_ops(context)
     if wrapped.around_sites:
         result = _around_sites(wrapped, arguments, run, context, paused)
     else:
@@ -124,7 +139,7 @@ def _around_sites(wrapped: Wrapped, arguments: Arguments, run: Function, context
         tape.format1 = before
     if plan is not None and holds_adds and is_own and (this.is_pass or arguments.method in plan.methods):
         audit.require_sites_ran(match, this)
-    if this.begun and not (states.filed or tape.deferred or any(item.pending for item in tape.entries.values())):
+    if this.begun and not (states.filed or any(item.pending for item in tape.entries.values())):
         return result  # as after one graph that holds the whole pass
     if outermost and torch.is_grad_enabled():
         taps.watch_kept_states(tape)

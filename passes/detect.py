@@ -34,6 +34,8 @@ class Candidate:
     fork: int  # how many of the steps come before the branch leaves the trunk
     readers: list[fx.Node]  # the branch's nodes that read the trunk
     axis: int  # the channel axis, should a chain open here
+    has_weights: bool  # in a layer of the branch
+    is_incidental: bool = False  # it has none, and stands alone among other sites, as the skip inside a scan does
     start: "Candidate | None" = None  # the first site of the unbroken run that this one continues
     depth: int = 1  # the length of that run, up to here
 
@@ -87,6 +89,9 @@ def detect(graph: fx.Graph, planned: bool = False) -> Detection:
     for node in graph.nodes:
         if node not in facts.static and sums.terms(node) and nodes.shape(node):
             detector.judge(node)
+    continued = {site.origin for site in detector.sites.values()}
+    for add, site in detector.sites.items() if len(detector.sites) > 1 else ():
+        site.is_incidental = not site.has_weights and site.depth == 1 and add not in continued
     absorbed = {add for site in detector.sites.values() for add in site.split.adds}
     skipped = {add: reason for add, reason in detector.skipped.items() if add not in absorbed}
     own = Spelled() if planned else spelled.find(graph, facts)
@@ -215,7 +220,9 @@ class _Detector:
         axis = channels.find_axis(values[fork], reach, self.trunk)
         if axis not in axes:
             return NO_AXIS
-        return Candidate(split, origin, steps, layer, fork, readers, axes[axis])
+        layers = (node for node in branch if node in self.facts.layers)
+        weights = any("layer" in node.meta or not self.facts.static.isdisjoint(node.all_input_nodes) for node in layers)
+        return Candidate(split, origin, steps, layer, fork, readers, axes[axis], weights)
 
     def _nearest(self, readers: list[fx.Node], branch: list[fx.Node], split: Split) -> list[fx.Node]:
         """The readers inside the innermost module call that holds a whole residual.

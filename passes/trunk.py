@@ -44,7 +44,7 @@ DROPOUT = re.compile(r"dropout([123]d)?|feature_dropout")
 _CLAMP = {"clamp", "clip", "clamp_min", "clamp_max", "nan_to_num"}
 _INDEXED = re.compile(r"masked_(fill|scatter)|index_(put|add|copy|fill)|(\w+_)?scatter(_add)?|copy|fill|zero|setitem")
 _NORM = {"layer_norm", "rms_norm", "normalize"}
-_REDUCTION = {"mean", "var", "std", "var_mean", "std_mean", "sum", "norm", "linalg_norm", "linalg_vector_norm"}
+REDUCTIONS = {"mean", "var", "std", "var_mean", "std_mean", "sum", "norm", "linalg_norm", "linalg_vector_norm"}
 _ACTIVATION = re.compile(
     r".*[ers]lu6?|gelu|silu|mish|hard\w+|soft(plus|sign|shrink)|log_?sigmoid|tanhshrink|_?threshold"
 )
@@ -82,7 +82,7 @@ def is_pointwise(op: str) -> bool:
 def reduced_axes(node: fx.Node) -> list[int] | None:
     """The axes that a reduction or a fused norm works across. None for any other op."""
     op = nodes.name(node)
-    if op not in _NORM and op not in _REDUCTION and op != "group_norm":
+    if op not in _NORM and op not in REDUCTIONS and op != "group_norm":
         return None
     rank = len(nodes.shape(node.all_input_nodes[0]))
     if op == "group_norm":

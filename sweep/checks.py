@@ -79,7 +79,9 @@ def cached_decoding(model: nn.Module, case: Case) -> Errors:
         step |= {k: inputs[k][:, place : place + 1] for k in aligned if k != "attention_mask"}
         seed()
         output = model(**step | {field: getattr(output, field)})
-        steps.append(floats(output)[name][:, -1:])
+        steps.append(floats(output)[name])
+        if steps[-1].shape[1] != 1:
+            raise ValueError(f"one token gives an output of shape {tuple(steps[-1].shape)}")
     return distances({name: torch.cat(steps, 1)}, {name: expected[:, -STEPS:]})
 
 

@@ -23,8 +23,10 @@ def add(first: Tensor, second: Tensor, context: Context) -> Tensor | None:
     if plan is None or not plan.has_simple_sums or tape.observer is not None or ranks.has_group():
         return None
     skip, made = tape.entry(first, call), tape.entry(second, call).value
-    if skip.value.is_branch:
+    if skip.pending is None:
         first, second, skip, made = second, first, tape.entry(second, call), skip.value
+    while made.is_layer is False and len(made.inputs) == 1:  # a norm after the branch
+        made = made.inputs[0]
     state, value = skip.pending and skip.pending.state, skip.value
     if not (state and made.is_branch and made.call.parent is call) or (value.op and value.op.is_add):  # type: ignore[union-attr]
         return None

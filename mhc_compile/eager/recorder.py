@@ -20,9 +20,6 @@ class Recorder(modes.Mode):
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling() or (op := values.op_of(func)).is_query:
             return func(*args, **kwargs)
-        context = contexts.innermost_set() if op.may_be_deferred and not torch.is_grad_enabled() else None
-        if context and (result := context.tape.defer(op, args, kwargs, context.call)) is not NotImplemented:
-            return result
         context = contexts.at(frame := sys._getframe(1))
         if context.function is not None:
             return self.run_inside(op, context, args, kwargs)

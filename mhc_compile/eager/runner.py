@@ -28,6 +28,7 @@ from mhc_compile.runtime.matching import Match, Site, Unsearched
 from mhc_compile.runtime.tape import PendingOp
 from mhc_compile.runtime.values import Op, Value
 
+_WATCHES = ("requires_grad", "retain_grad", "register_hook")  # these ask for a tensor's gradient
 _COPIES = ("view_as", "view", "clone", "contiguous")  # how an autograd.Function hands its input back
 
 
@@ -46,7 +47,7 @@ class Runner(Recorder):
         elif parents and op.is_dropout and parents[0].reached:
             result = _dropout(value, operands, parents, context, args, kwargs)
         else:
-            if parents and op.name in values.WATCHES and (state := following.materialize_streams(operands[0], context)):
+            if parents and op.name in _WATCHES and (state := following.materialize_streams(operands[0], context)):
                 state.watched = True
             if tape.format1 is not None:
                 args, kwargs = tape.format1.operands(value, operands, context) or (args, kwargs)

@@ -124,7 +124,8 @@ def _slot(stored: Any) -> Slot:
         valid = type(stored[name]) is bool or (name in _NULLABLE and stored[name] is None)
         _require(valid, f"{name} is neither true nor false")
     _require(isinstance(stored["branch"], str | None), "a branch is not a name")
-    return Slot(**{**stored, "trunk": None if stored["trunk"] is None else tuple(_texts(stored["trunk"]))})
+    trunk = None if stored["trunk"] is None else tuple(_texts(stored["trunk"]))
+    return Slot(**{**stored, "trunk": trunk, "norms": tuple(_texts(stored.get("norms", [])))})
 
 
 def _texts(value: Any) -> list[str]:

@@ -40,6 +40,7 @@ class Slot:
     recorded: bool | None = None  # the trunk passes through the branch, as with an in-place ReLU; None if not known
     routed: bool = False  # the branch's results are gathered into zeros, which are its result if no token goes to it
     adds: int | None = None  # how many spell its sum; None if not known
+    norms: tuple[str, ...] = field(default=(), compare=False)  # children beside the branch that need no recording
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
     block.forward = partial(entry.call, Handle(block), "forward", None)
 
-They go on the modules that hold sites, on those above them, and on the branches.
+They go on the modules that hold sites, on those above them, on the branches and on their norms.
 """
 
 import functools
@@ -37,6 +37,7 @@ class Wrapped:
     recorded: bool = False  # it is a branch that the trunk may pass through
     opens_early: bool = False  # a chain of format 1 lies in it
     ends: tuple[tuple[int, int], ...] | None = None  # each chain in it and its last position, if none goes on outside
+    is_norm: bool = False  # written out, and beside a branch
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickle_wrapped, (asdict(self),)
@@ -135,9 +136,11 @@ def wrap(model: nn.Module) -> None:
     below: dict[nn.Module, list[Plan]] = {}
     _collect(model, below)
     recorded: dict[nn.Module, bool] = {}
+    norms: set[nn.Module | None] = set()
     for owner in model.modules():
         if (plan := plan_of(owner)) is not None and plan.holds_adds:
             branches.remember_paths(owner, plan)
+            norms.update(modules.child(owner, path) for slot in plan.slots for path in slot.norms)
             for branch, paths in branches.of(owner, plan).items():
                 recorded[branch] = recorded.get(branch, False) or not plan.recorded_branches.isdisjoint(paths)
                 for name in methods.named_by(owner, branch):
@@ -147,12 +150,12 @@ def wrap(model: nn.Module) -> None:
         own = wrapped_of(module)
         if module is model and own.is_branch:  # of a module outside this model
             recorded[module] = own.recorded
-        if below[module] or module in recorded or own is not UNWRAPPED:
+        if below[module] or module in recorded or module in norms or own is not UNWRAPPED:
             early = any(slot.early for plan in below[module] for slot in plan.slots)
             role = bool(below[module]), module in recorded, recorded.get(module, False), early, ends.get(module)
-            vars(module)[WRAPPED] = Wrapped(own.methods, *role)
+            vars(module)[WRAPPED] = Wrapped(own.methods, *role, module in norms and not (role[0] or role[1]))
     for module in model.modules():
-        if below[module] or module in recorded:
+        if below[module] or module in recorded or module in norms:
             _wrap_forward(module)
         if below[module] and modules.unwrap(module) is module:
             inner = [name for name, child in module.named_children() if _needs_caller(child, below, ends)]

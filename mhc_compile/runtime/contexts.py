@@ -104,18 +104,6 @@ def current() -> Context:
     return at(sys._getframe(1))
 
 
-def innermost_set() -> Context | None:
-    """The context that was set last, whatever modules have been called since. None inside an autograd.Function."""
-    if (scope := _scope.get()) is None or frames.outside_functions():
-        return scope and scope[0]  # type: ignore[return-value]
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and id(frame) != scope[1]:
-        if frame.f_code.co_name == "forward" and frames.is_function_forward(frame.f_code):
-            return None
-        frame = frame.f_back
-    return scope[0]
-
-
 def at(frame: FrameType | None) -> Context:
     """A backward pass is not inside the calls that started it, nor a task inside the call that created it."""
     context, stop, seen = _scope.get() or (None, 0, [])

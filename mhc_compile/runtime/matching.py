@@ -29,6 +29,7 @@ WAITING = "a later add completes it"
 DISABLED = "mHC is disabled"
 NOT_COMPILED = 'it does not run under backend="mhc"'
 NO_WIDTH = "its width is zero or depends on the data"
+INCIDENTAL = "its branch has no weights, and no other site comes before or after it on its trunk"
 SPELLED = "the model spells out mHC itself, so it gets no mixers"
 ENDS_CHAINS = (EXCLUDED, NOT_COMPILED, NO_WIDTH)
 RESTORE = (

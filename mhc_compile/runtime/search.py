@@ -16,7 +16,7 @@ from mhc_compile.model import branches, scope
 from mhc_compile.model.branches import Branches
 from mhc_compile.model.plan import COVERED, OUTSIDE, Plan, Slot, plan_of
 from mhc_compile.options import Architecture
-from mhc_compile.passes import nodes
+from mhc_compile.passes import nodes, trunk
 from mhc_compile.passes.readings import Reading
 from mhc_compile.runtime import matching
 from mhc_compile.runtime.adds import AddInCall, Fit
@@ -54,7 +54,8 @@ class Search(_Draft):
         self.devices: dict[nn.Module, torch.device] = {}
         self.roots: dict[nn.Module, nn.Module] = {}  # for each changed module, the model that it belongs to
         self.new_roots: set[Call] = set()
-        self.on_the_trunk: set[nn.Module | None] = set()
+        self._on_the_trunk: set[nn.Module | None] = set()
+        self._norms: dict[Place, tuple[str, ...]] = {}
         self._lengths: dict[Call, dict[int, int]] = {}
         self._openers: dict[tuple[int, int], fx.Node] = {}  # of the new chains, by pass and chain
         self._paths: dict[nn.Module, dict[object, str]] = {}
@@ -106,6 +107,8 @@ class Search(_Draft):
         reading = next((item for item in residuals if candidate is None or item.split == candidate.split), None)
         if reading is None:
             return None
+        if candidate is not None and candidate.is_incidental and seen.history.arriving(reading) is None:
+            return self.decline(seen, matching.INCIDENTAL)
         planned = scope.is_planned(model)
         if self.objection(seen, reading, owner, root, covered=False) or (planned and self._is_final(owner, model)):
             return super().unplanned(seen, owner, root, missed)
@@ -127,6 +130,24 @@ class Search(_Draft):
             self._put(model, replace(self.plan(model) or blank, root=True), root, seen)
             self.new_roots.add(root)
         return self._add_slot(seen, reading, owner, root, blank)
+
+    def note_unrecorded(self, graph: GraphMatch) -> None:
+        """Once all sites are known: find the modules whose ops the recorder will not need."""
+        self._on_the_trunk = _modules_on_the_trunk(graph)
+        for site in graph.sites.values():
+            inside = [(site.call.below(graph.call(node))[:1], node) for node in site.reading.branch]
+            norms = {calls[0].module for calls, node in inside if calls and nodes.name(node) in trunk.REDUCTIONS}
+            norms -= {calls[0].module for calls, node in inside if calls and node in graph.found.facts.layers}
+            paths = [scope.path(site.owner, module) for module in norms - self._on_the_trunk]
+            self._norms[site.owner, site.number] = tuple(sorted(filter(None, paths)))
+
+    def with_unrecorded(self, owner: nn.Module, number: int, slot: Slot) -> Slot:
+        """A slot that has run, with what it says about recording brought up to date."""
+        if (owner, number) not in self._norms or slot.early:
+            return slot
+        branch = modules.child(owner, slot.branch) if slot.branch and slot.branch != OUTSIDE else None
+        passes = branch is not None and not self._on_the_trunk.isdisjoint(branch.modules())
+        return replace(slot, recorded=passes or bool(slot.recorded), norms=self._norms[owner, number])
 
     def _put(self, module: nn.Module, plan: Plan, root: Call, seen: AddInCall) -> None:
         self.plans[module], self.roots[module] = plan, root.module or module
@@ -237,26 +258,19 @@ def draft(walk: Callable[[Match], GraphMatch], sees: Callable[[Call], bool], pre
     if search.joins:
         search = Search(sees, preparing, search.joins)
         (graph := walk(search)).place_all()
-    search.on_the_trunk = on_the_trunk = _modules_on_the_trunk(graph)
+    search.note_unrecorded(graph)
     _change_new_slots(search, lambda owner, _, slot: replace(slot, branch=_chosen_among(search, owner, slot)))
-    _change_new_slots(search, lambda owner, _, slot: replace(slot, recorded=_is_among(owner, slot, on_the_trunk)))
+    _change_new_slots(search, search.with_unrecorded)
     walk(counter := _Lookalikes(search)).place_all()
     _change_new_slots(search, lambda owner, number, slot: replace(slot, waits=counter.counts.get((owner, number), 0)))
     return search
 
 
-def completed(plan: Plan, owner: nn.Module, found: Search) -> Plan:
-    """The plan with what older formats did not store: which of the branches that ran can go unrecorded."""
-    if all(slot.recorded is not None for slot in plan.slots) or branches.renumbered(owner, plan) is not plan:
+def refreshed(plan: Plan, owner: nn.Module, found: Search) -> Plan:
+    """The plan with what the search has seen of its slots, which older formats did not store."""
+    if branches.renumbered(owner, plan) is not plan:
         return plan
-    ran = {site.number for site in found.sites if site.owner is owner and not site.slot.early}
-    slots = [
-        replace(slot, recorded=_is_among(owner, slot, found.on_the_trunk))
-        if slot.recorded is None and number in ran
-        else slot
-        for number, slot in enumerate(plan.slots)
-    ]
-    return replace(plan, slots=tuple(slots))
+    return replace(plan, slots=tuple(found.with_unrecorded(owner, *pair) for pair in enumerate(plan.slots)))
 
 
 def _change_new_slots(search: Search, change: Callable[[nn.Module, int, Slot], Slot]) -> None:
@@ -270,11 +284,6 @@ def _modules_on_the_trunk(graph: GraphMatch) -> set[nn.Module | None]:
     ops = [node for route in graph.routes.values() for step in route.steps for node in step.body]
     ops += [node for site in graph.sites.values() for node in site.reading.trunk if node not in graph.sites]
     return {call.module for node in ops if node.op != "placeholder" for call in graph.call(node).path}
-
-
-def _is_among(owner: nn.Module, slot: Slot, found: set[nn.Module | None]) -> bool:
-    branch = modules.child(owner, slot.branch) if slot.branch and slot.branch != OUTSIDE else None
-    return branch is not None and not found.isdisjoint(branch.modules())
 
 
 def _container(owner: nn.Module, path: str | None) -> str | None:

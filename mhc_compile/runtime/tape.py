@@ -19,7 +19,6 @@ from mhc_compile.errors import MHCError
 from mhc_compile.passes import nodes
 from mhc_compile.runtime import states, values
 from mhc_compile.runtime.calls import Call
-from mhc_compile.runtime.deferred import Deferred, DeferredCall
 from mhc_compile.runtime.states import StreamState
 from mhc_compile.runtime.values import INPUT, UNSEEN, Op, Value
 
@@ -60,7 +59,6 @@ class Tape:
     watched: bool | None = None  # whether the model has hooks, once that is known
     transformed: bool | None = None  # in a recomputation: whether the forward ran on ATen ops, which it must repeat
     log: list[Value] | None = None  # every value, in a dry run
-    deferred: Deferred | None = None
     format1: Any = None  # the format1.recorded.Early of a pass that has such chains
 
     def __init__(self, observer: Any = None) -> None:
@@ -77,8 +75,6 @@ class Tape:
         return [(key, entry, tensor) for key, entry in entries if (tensor := entry.tensor()) is not None]
 
     def bind(self, tensor: Tensor, value: Value, pending: PendingOp | None = None) -> Entry:
-        if self.deferred is not None:
-            self._catch_up()
         key, entries = id(tensor), self.entries
         value.tensor, reference = weakref.ref(tensor), weakref.ref(tensor, functools.partial(entries.pop, key))
         entry = entries[key] = Entry(reference, value, pending, None if pending is None else tensors.version(tensor))
@@ -96,16 +92,13 @@ class Tape:
     def entry(self, tensor: Tensor, call: Call) -> Entry:
         found = self.entries.get(id(tensor))
         if found is None or found.tensor() is not tensor:
-            if self.deferred is not None:
-                self._catch_up()
-                return self.entry(tensor, call)
             found = self._meet(tensor, call)
         for began, used in self.checkpoints:
             if found.value.serial < began and not found.value.static:
                 used.setdefault(id(tensor), found)
         if (pending := found.pending) is not None:
             if found.version != tensors.version(tensor):
-                return self._lose(tensor, states.EDITED)
+                return self._lose(tensor, states.EDITED, summary([found.value], tensor, call, is_layer=False))
             if pending.state is not None and pending.state.edge is None and tensor.grad_fn is not None:
                 return self._lose(tensor, states.REENTRANT)
         return found
@@ -166,8 +159,6 @@ class Tape:
         self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], call: Call
     ) -> tuple[Value, list[Tensor], list[PendingOp]]:
         """The value of an op, its tensor operands, and what is held of those that streams may reach."""
-        if self.deferred is not None:
-            self._catch_up()
         operands: list[Tensor] = []
         frozen = values.freeze(args, operands), values.freeze(kwargs.items(), operands) if kwargs else ()
         entries = [self.entry(operand, call) for operand in operands]
@@ -202,26 +193,6 @@ class Tape:
         if target is not None:
             self._spread_edit(value, pending, target, result is None)
         return pending
-
-    def defer(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], call: Call) -> Any:
-        """Run an op and put off its record. Returns NotImplemented, and does neither, if it cannot wait."""
-        if not args:
-            return NotImplemented
-        if (deferred := self.deferred) is None:
-            entry = self.entries.get(id(args[0]))
-            if not (entry and entry.pending and entry.pending.state and type(args[0]) is Tensor) or self.format1:
-                return NotImplemented
-            deferred = Deferred(args[0])
-        if not deferred.admits(op, args, kwargs):
-            return NotImplemented
-        result = op.function(*args, **kwargs)
-        if type(result) is not Tensor:
-            if values.changes_something(op, args, kwargs, result):
-                self.record(*self.describe(op, args, kwargs, call), result)
-        elif result is not args[0] and id(result) not in deferred.tensors:
-            self.deferred, deferred.tensors[id(result)] = deferred, result
-            deferred.ops.append((op, args, kwargs, call, tensors.version(result)))
-        return result
 
     def _derive(self, op: Op, args: tuple[Any, ...], inputs: list[Value], example: Tensor | None, call: Call) -> Value:
         value = Value(op, args, (), inputs, example, call)
@@ -279,51 +250,19 @@ class Tape:
 
     def record_call(self, call: Call, given: Any, result: Any, recorded: bool) -> None:
         """What a call has made where no op was seen depends on all that it was given."""
-        inputs, outputs = tensors.floats_among(given), []
+        inputs, history = tensors.floats_among(given), None
         for tensor in tensors.floats_among(result):
             known = self.entries.get(id(tensor))
-            if id(tensor) in map(id, inputs):
-                continue
-            if not recorded:  # a graph inside the call may have put its result on the tape
-                is_new = known is None or (known.value.serial > call.serial and known.pending is None)
-            else:
+            if recorded:
                 is_new = known is None and self.entry(tensor, call).value.is_unknown
-            if is_new:
-                outputs.append(weakref.ref(tensor))
-        if not outputs:
-            return
-        call.note_layer()
-        waiting = self.deferred.tensors.keys() & map(id, inputs) if self.deferred else set()
-        made = DeferredCall(
-            call, [self.entry(item, call).value for item in inputs if id(item) not in waiting], waiting, outputs
-        )
-        if self.deferred is None:
-            self._record_outputs(made, inputs)
-        else:
-            self.deferred.calls.append(made)
-
-    def _record_outputs(self, made: DeferredCall, live: Sequence[Tensor]) -> None:
-        call, inputs, deferred_inputs, outputs = made
-        inputs += [self.entry(tensor, call).value for tensor in live if id(tensor) in deferred_inputs]
-        is_layer = self.log is None or any(weight.ndim > 1 for weight in call.module.parameters())  # type: ignore[union-attr]
-        for reference in outputs:
-            if (tensor := reference()) is not None:
-                value = self.record_unseen(tensor, inputs, call)
+            else:  # a graph inside the call may have put its result on the tape
+                is_new = known is None or (known.value.serial > call.serial and known.pending is None)
+            if is_new and id(tensor) not in map(id, inputs):
+                history = history or [self.entry(item, call).value for item in inputs]
+                is_layer = self.log is None or any(weight.ndim > 1 for weight in call.module.parameters())  # type: ignore[union-attr]
+                value = self.record_unseen(tensor, history, call)
                 value.is_layer = value.is_branch = is_layer
-
-    def _catch_up(self) -> None:
-        """Record what was deferred. The ops come first, since none of them depends on a call."""
-        deferred, self.deferred = self.deferred, None
-        assert deferred is not None
-        live = [deferred.hidden]
-        for result, (op, args, kwargs, call, version) in deferred.take_ops():
-            live.append(result)
-            if (pending := self.record(*self.describe(op, args, kwargs, call), result)) is not None:
-                pending.grad = False
-            if tensors.version(result) != version:
-                self._lose(result, states.EDITED)
-        for made in deferred.calls:
-            self._record_outputs(made, live)
+                call.note_layer()
 
     def replace(self, tensor: Tensor, call: Call) -> None:
         """After an assignment to its ``data``, a tensor has other values, and no streams."""

@@ -18,7 +18,6 @@ from mhc_compile.runtime.calls import Call, serials
 
 Position = tuple[tuple[CodeType, int] | nodes.Line, ...]  # source lines, outermost first
 
-WATCHES = ("requires_grad", "retain_grad", "register_hook")  # these ask for a tensor's gradient
 _TENSOR_ATTRIBUTES = ("T", "mT", "H", "mH", "data", "real", "imag")
 _QUERY = re.compile(r"size|dim|ndimension|numel|stride|len|item|tolist|hash|is_[a-z_]+|_?set_grad_enabled")
 
@@ -36,7 +35,6 @@ class Op(NamedTuple):
     is_layer: bool
     is_dropout: bool
     may_be_step: bool
-    may_be_deferred: bool
     sets_data: bool  # it is an assignment to a tensor's data attribute
     is_query: bool  # it only asks about a tensor
 
@@ -56,8 +54,7 @@ def op_of(function: Any) -> Op:
     is_query = attribute not in _TENSOR_ATTRIBUTES if attribute else _QUERY.fullmatch(name) is not None
     is_dropout = trunk.DROPOUT.fullmatch(name) is not None
     sets_data = spelled == "__set__" and function.__self__.__name__ == "data"
-    may_be_deferred = may_be_step and not (in_place or is_dropout or sets_data or name in (*WATCHES, "view_as"))
-    flags = in_place, is_add, is_layer, is_dropout, may_be_step, may_be_deferred, sets_data, is_query
+    flags = in_place, is_add, is_layer, is_dropout, may_be_step, sets_data, is_query
     return Op(function, kind, target, name, attribute, *flags)
 
 
@@ -151,7 +148,7 @@ class _Constant:
 
 
 INPUT = object()  # in frozen arguments: the next tensor
-PLAIN = frozenset({int, float, bool, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format})
+_PLAIN = frozenset({int, float, bool, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format})
 
 
 def freeze(items: Any, found: list[Tensor]) -> tuple[Any, ...]:
@@ -159,7 +156,7 @@ def freeze(items: Any, found: list[Tensor]) -> tuple[Any, ...]:
     frozen = []
     for item in items:
         kind = type(item)
-        if kind in PLAIN:
+        if kind in _PLAIN:
             frozen.append(item)
         elif isinstance(item, Tensor):
             found.append(item)

@@ -178,3 +178,15 @@ def test_an_extension_hides_no_site_from_discovery(place):
     assert_by_hand(net, net)
     with torch.no_grad():
         assert_same(net(X), by_hand(net, X))
+
+
+def test_a_lone_add_without_weights_is_no_site():
+    class Scanning(nn.Module):
+        def forward(self, x):
+            rows = x.mT[:, 1:]
+            return nn.functional.pad((rows + rows @ (rows.mT @ rows).softmax(-1)).mT, (1, 0))
+
+    net = Net(2)
+    net.embed = nn.Sequential(net.embed, Scanning())
+    assert chains(mixed(net)) == (4,)
+    assert_by_hand(net, net, inputs(length=3))

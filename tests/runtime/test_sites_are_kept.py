@@ -175,6 +175,54 @@ def test_a_branch_that_starts_with_an_in_place_relu(mode):
         assert_same(torch.stack([net(X), net(X)]), torch.stack([net.head(chain.hidden)] * 2))
 
 
+def test_a_branch_that_edits_its_normed_input_in_training():
+    class Jittered(Branch):
+        def forward(self, x):
+            return super().forward(x.mul_(1.1) if self.training else x)
+
+    class Normed(Block):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.mlp = nn.LayerNorm(WIDTH), Jittered(WIDTH)
+
+        def forward(self, x):
+            return x + self.mlp(self.norm(x))
+
+    net = mixed(net_of(Normed))
+    chain = Chain(net.embed(X), net.blocks[0])
+    for block in net.blocks:
+        chain.site(block.mlp(block.norm(chain.hidden)), block, "mhc0")
+    assert_same(net(X), net.head(chain.hidden))
+
+
+class WrittenOutNorm(nn.LayerNorm):
+    def forward(self, x):
+        return self.weight * x * x.pow(2).mean(-1, keepdim=True).add(1e-6).rsqrt()
+
+
+@pytest.mark.parametrize("way", RUNS)
+def test_written_out_norms_go_unrecorded_unless_they_lie_on_the_trunk(way):
+    class Sandwich(Block):
+        def __init__(self):
+            super().__init__()
+            self.before, self.after, self.last = (WrittenOutNorm(WIDTH) for _ in range(3))
+
+        def forward(self, x):
+            x = self.last(x + self.after(self.attn(self.before(x))))
+            return x + self.mlp(self.last(x))
+
+    def by_hand():
+        chain = Chain(net.embed(X), net.blocks[0])
+        for block in net.blocks:
+            chain.site(block.after(block.attn(block.before(chain.hidden))), block, "mhc0")
+            chain.site(block.mlp(block.last(chain.apply(block.last))), block, "mhc1")
+        return net.head(chain.hidden)
+
+    net = mixed(net_of(Sandwich, 2))
+    assert [slot.norms for slot in net.blocks[1].mhc_plan.slots] == [("after", "before"), ()]
+    assert_same(outcome(net, lambda: RUNS[way](net)(X)), outcome(net, by_hand))
+
+
 @pytest.mark.parametrize("called_before", [False, True])
 def test_a_branch_that_skips_its_layers_keeps_its_site(called_before):
     class Switched(Branch):
