@@ -101,7 +101,7 @@ def changing_plans_only(found: Parts) -> Iterator[None]:
             raise MHCError(
                 f"The checkpoint has other mHC sites in '{found[module].path}' than the model has. {LOAD_FIRST}"
             )
-        changes.update(part if plan != own else {})
+        changes.update(part)
     inner = {item for module in changes for item in module.modules() if item is not module}
     with contextlib.ExitStack() as stack:
         for top in changes.keys() - inner:

@@ -17,7 +17,7 @@ from mhc_compile.model import mixers, wrappers
 _loading = contextvars.ContextVar[Callable[[dict[str, Any]], None] | None]("mhc_loading", default=None)
 
 
-def load_checkpoint(call: Call, model: nn.Module, checkpoint: Any, broadcast_from_rank0: bool) -> Any:
+def load_checkpoint(call: Call, model: nn.Module, checkpoint: Any, broadcast_from_rank0: bool = False) -> Any:
     """accelerate loads shard by shard, and only keys that the model has. The entries go in together at the end.
 
     They are checked before any weight changes: those of shards through their index, those of one file as it is read.
@@ -111,5 +111,7 @@ def unwrap_model(call: Call, model: Any, keep_fp32_wrapper: bool) -> Any:
         return call()
     wrappers.unwrap(model)
     result = call()
+    if wrappers.is_wrapper(unbound := getattr(result.forward, "__func__", None)):  # older releases bind what they find
+        result.forward = unbound
     wrappers.wrap(result)
     return result

@@ -77,7 +77,8 @@ class Library:
         owner = functools.reduce(getattr, path, module)
         found = inspect.getattr_static(owner, name)
         original = found.__func__ if isinstance(found, staticmethod | classmethod) else found
-        theirs, wanted = inspect.signature(original).parameters, list(inspect.signature(wrapper).parameters)[1:]
+        theirs, (_, *ours) = inspect.signature(original).parameters, inspect.signature(wrapper).parameters.values()
+        wanted = [item.name for item in ours if item.name in theirs or item.default is item.empty]
         positional = [key for key, item in theirs.items() if item.kind <= item.POSITIONAL_OR_KEYWORD]
         rest = next((key for key, item in theirs.items() if item.kind is item.VAR_KEYWORD), "")
         defaults = {key: item.default for key, item in theirs.items() if item.default is not item.empty}
@@ -90,7 +91,7 @@ class Library:
 
             given = {**defaults, **dict(zip(positional, args, strict=False)), **kwargs, rest: kwargs}
             if self.fault is None and all(key in given for key in wanted):
-                return wrapper(call, *(given[key] for key in wanted))
+                return wrapper(call, *(given.get(item.name, item.default) for item in ours))
             self._refuse_mixers([args, kwargs])
             return self._refuse_mixers(call())
 

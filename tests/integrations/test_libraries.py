@@ -1,7 +1,6 @@
 """What transformers, diffusers and accelerate must refuse, and what must stay as it was."""
 
 import json
-import types
 from unittest import mock
 
 import accelerate
@@ -73,14 +72,14 @@ def test_each_save_replaces_the_one_before(tmp_path):
 
 def test_a_variant_is_sealed_before_it_is_uploaded(tmp_path, monkeypatch):
     uploaded, model = [], trained(llama())
-    monkeypatch.setattr(
-        huggingface_hub.HfApi, "create_repo", lambda *args, **kwargs: types.SimpleNamespace(repo_id="a/b")
-    )
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    for name in ("create_repo", "hf_api"):  # releases differ in which they call
+        monkeypatch.setattr(transformers.modeling_utils, name, mock.Mock(), raising=False)
     monkeypatch.setattr(transformers.modeling_utils, "create_and_tag_model_card", lambda *args, **kwargs: mock.Mock())
     monkeypatch.setattr(
         type(model), "_upload_modified_files", lambda *args, **kwargs: uploaded.extend(tmp_path.iterdir())
     )
-    model.save_pretrained(tmp_path, variant="fp32", push_to_hub=True)
+    model.save_pretrained(str(tmp_path), variant="fp32", push_to_hub=True)
     assert set(uploaded) == set(tmp_path.iterdir()) > {tmp_path / "model.fp32-99999-of-99999.safetensors"}
     assert_same(output(Auto.from_pretrained(tmp_path, variant="fp32")), output(model))
 

@@ -29,7 +29,8 @@ def is_ours(value):
 
 @pytest.mark.parametrize("adapted", INSTALLED, ids=lambda item: item.name)
 def test_every_target_is_there(adapted):
-    is_oldest = importlib.import_module(adapted.name.partition(".")[0]).__version__.startswith(f"{adapted.oldest}.")
+    package = importlib.import_module(adapted.name.partition(".")[0])
+    is_oldest = f'"{package.__name__}=={package.__version__}"' in (ROOT / "pyproject.toml").read_text(encoding="utf-8")
     for target in {**adapted.patches, **({} if is_oldest else adapted.newer)}:
         module, _, path = target.partition(":")
         found = importlib.import_module(module)

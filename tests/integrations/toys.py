@@ -78,7 +78,7 @@ class Custom(transformers.PreTrainedModel):
 
     def _init_weights(self, module):
         for parameter in module.parameters() if isinstance(module, Block) else ():
-            parameter.data.normal_()
+            nn.init.normal_(parameter)
 
     def forward(self, x):
         return self.net(x)
