@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from mhc_compile.tools.measure import Benchmark, benchmark
     from mhc_compile.tools.report import Report, explain
 
+__version__ = "0.3.0"
 __all__ = [
     "Benchmark",
     "Comparison",

@@ -98,6 +98,8 @@ def attribute_names(model):
 def untouched(model):
     """The block leaves the model's tensors and attributes as they were."""
     state, attributes = copy.deepcopy(model.state_dict()), attribute_names(model)
+    # The wrappers that wait for a compiled model's first call may go. A copy has none.
+    settled = attribute_names(copy.deepcopy(model)) if "_mhc_asked" in vars(model) else attributes
     yield
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
-    assert attribute_names(model) == attributes
+    assert attribute_names(model) in (attributes, settled)

@@ -1,6 +1,7 @@
 """Modules: torch's wrappers around them, and their hook tables."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import jit, nn
@@ -86,6 +87,16 @@ def has_hooks(model: nn.Module) -> bool:
             tables += (module._forward_hooks, module._forward_pre_hooks)
     hooks = (getattr(hook, "func", hook) for table in tables if table for hook in table.values())
     return any(not str(getattr(hook, "__module__", "")).startswith(("torch.", "mhc_compile.")) for hook in hooks)
+
+
+@contextlib.contextmanager
+def after_every_call(hook: Callable[..., None]) -> Iterator[None]:
+    """A forward hook with keywords on all modules. Torch's handle leaves a trace that ``torch.compile`` warns of."""
+    with base.register_module_forward_hook(hook, with_kwargs=True) as handle:
+        try:
+            yield
+        finally:
+            del base._global_forward_hooks_with_kwargs[handle.id]
 
 
 def plain_path(path: str) -> str:

@@ -14,9 +14,8 @@ from types import FrameType
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_hook
 
-from mhc_compile.compat import modes, tensors
+from mhc_compile.compat import modes, modules, tensors
 from mhc_compile.model import mixers
 from mhc_compile.runtime import contexts
 from mhc_compile.runtime.contexts import Context
@@ -57,7 +56,7 @@ class HiddenWork:
     def watching_calls(self, tape: Tape) -> contextlib.AbstractContextManager[Any]:
         if not self.older:
             return contextlib.nullcontext()
-        return register_module_forward_hook(functools.partial(self._after_call, tape), with_kwargs=True)
+        return modules.after_every_call(functools.partial(self._after_call, tape))
 
     def _after_call(self, tape: Tape, module: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
         """A forward hook. It runs within the module's call, whose result may be all that shows of it."""

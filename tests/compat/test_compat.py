@@ -157,6 +157,14 @@ def test_modules_and_their_wrappers():
     assert not hasattr(block, "extra")
 
 
+def test_a_hook_on_every_module_leaves_no_trace():
+    seen = []
+    with modules.after_every_call(lambda module, args, kwargs, result: seen.append(kwargs.keys())):
+        nn.Identity()(input=1)
+    assert seen == [{"input"}] and not nn.modules.module._has_any_global_hook()
+    assert not nn.modules.module._global_forward_hooks_with_kwargs
+
+
 def test_storage_and_versions():
     tensor = torch.ones(4)
     view, before = tensor[1:], tensors.version(tensor)
