@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._decomp import decomposition_table
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from simulator.device import hide_from_dynamo, note, on_host, state, submit, unseen
@@ -69,6 +70,12 @@ def _compute(op: Any, seed: int | None, outs: Sequence[str], args: Any, kwargs: 
         args = (args[0].float(), args[1], False)
     if name in ("_softmax_backward_data", "_log_softmax_backward_data"):
         return op(*args[:3], args[0].dtype).to(args[3])
+    if name.startswith("native_layer_norm") and (dtype := args[0].dtype).itemsize == 2:  # its statistics are float32
+        results = op(*tree_map_only(Tensor, Tensor.float, args))
+        narrowed = len(results) if name.endswith("backward") else 1
+        return *tree_map_only(Tensor, lambda item: item.to(dtype), results[:narrowed]), *results[narrowed:]
+    if name == "_fused_rms_norm_backward":  # the CPU has none
+        return decomposition_table[op](*args)
     if any(
         str(item.type) == "Tensor" and not torch.is_tensor(given)
         for item, given in zip(op._schema.arguments, args, strict=False)
