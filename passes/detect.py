@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from torch import fx
 
-from mhc_compile.passes import channels, nodes, readings, spelled, sums, trunk
+from mhc_compile.passes import channels, nodes, readings, spelled, sums, trunk, widened
 from mhc_compile.passes.facts import Facts
 from mhc_compile.passes.spelled import Spelled
 from mhc_compile.passes.sums import Split
@@ -95,6 +95,11 @@ def detect(graph: fx.Graph, planned: bool = False) -> Detection:
     absorbed = {add for site in detector.sites.values() for add in site.split.adds}
     skipped = {add: reason for add, reason in detector.skipped.items() if add not in absorbed}
     own = Spelled() if planned else spelled.find(graph, facts)
+    residuals = [*detector.sites, *(add for add, reason in skipped.items() if reason == NO_AXIS)]
+    for add in () if planned else residuals:
+        summands = detector.sites[add].split.other_tensors if add in detector.sites else add.all_input_nodes
+        if add not in own.replaced and (count := widened.stream_count(summands, facts)):
+            own.missed.setdefault(add, f"it writes into the model's own {count} streams, and stays unfused")
     adds = [node for node in graph.nodes if readings.is_add(node)]
     return Detection(graph, facts, detector.trunk, detector.sites, skipped, own, adds)
 

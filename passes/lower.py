@@ -39,7 +39,11 @@ class _Lowering:
         self.reads = {node: read for read in found.spelled.reads for node in read.results}
         self.read_of = {read.streams.node: read for read in reversed(found.spelled.reads)}
         self.write_with = {write.res: write for write in found.spelled.writes}
-        self.switches = [at for node, at in found.facts.order.items() if dynamo.sets_grad(node) is not None]
+        self.barriers = [  # a read must not move above a change of grad mode, or of a parameter
+            at
+            for node, at in found.facts.order.items()
+            if dynamo.sets_grad(node) is not None or nodes.mutated(node) in found.facts.static
+        ]
 
     def build(self) -> fx.Graph:
         removable = set()
@@ -182,9 +186,9 @@ class _Lowering:
     def _may_move(self, read: Read, write: Write) -> bool:
         """Whether the read can run with the write before it."""
         order = self.found.facts.order
-        switches = any(order[write.add] < at < order[read.node] for at in self.switches)
+        is_barred = any(order[write.add] < at < order[read.node] for at in self.barriers)
         fits = (read.n, read.width) == (write.n, write.width) and (read.matrix is None or write.res is not None)
-        return fits and not switches
+        return fits and not is_barred
 
     def _write(self, write: Write) -> Any:
         values, dtype = self._streams(write.streams, write.dtype)

@@ -13,7 +13,7 @@ from torch import fx
 from mhc_compile.compat import tensors
 from mhc_compile.definition import Rule
 from mhc_compile.options import MAX_STREAMS
-from mhc_compile.passes import nodes
+from mhc_compile.passes import nodes, widened
 from mhc_compile.passes.elements import CASTS, SUMS, Elements, Miss, Ref, count, op, same, sizes, summed_length
 from mhc_compile.passes.facts import Facts
 from mhc_compile.passes.spelled_gates import Gate, Gates, Logits, Matrix
@@ -94,7 +94,8 @@ def find(graph: fx.Graph, facts: Facts) -> Spelled:
                 elements = Elements(facts, count(nodes.example(node).shape[:-2]))
                 write = _write(node, elements)
                 if write.streams.node in misses and write.streams.node not in read_from:
-                    found.missed[node] = misses[write.streams.node]
+                    if widened.is_fixed_by_a_parameter(write.post, write.n, facts):
+                        found.missed[node] = misses[write.streams.node]
                 elif write.streams.node in read_from or node in read_from:
                     found.missed[node] = _obstacle(elements, write.streams.node, write.branch)
                     if not found.missed[node]:
@@ -219,6 +220,8 @@ def _obstacle(elements: Elements, *inputs: fx.Node) -> str:
     facts, touched = elements.facts, [node for node in (*elements.seen, *inputs) if nodes.is_tensor(node)]
     if any(facts.edited(node, node, None) for node in touched):
         return "one of its tensors is edited in place"
+    if any(nodes.name(item) == "register_hook" for node in touched for item in (node, *node.users)):
+        return "one of its tensors has a gradient hook"
     if len({node in facts.without_gradients for node in elements.seen}) > 1:
         return "part of it runs without gradients"
     if not all(tensors.is_ordinary(nodes.example(node)) for node in touched):

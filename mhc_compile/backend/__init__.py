@@ -93,7 +93,8 @@ def _warn_unless_found(compilation: Compilation) -> None:
     """A later graph may still have sites, so the verdict waits until the outermost call returns."""
     context = contexts.current()
     outside, path = context.call.outside, context.call.path
-    if context.tape.observer is None and not frames.in_backward() and not outside.warns:
+    has_own_streams = any(scope.searched.get(call.module) for call in path)  # type: ignore[arg-type]
+    if context.tape.observer is None and not frames.in_backward() and not outside.warns and not has_own_streams:
         outside.warns = True
         subject = path[0].module if path else compilation.captured.code
         weakref.finalize(outside, _warn, vars(outside), subject).atexit = False

@@ -1,18 +1,21 @@
 """Search a model's call for sites, and attach what is found. Nothing else changes a model that is running."""
 
-from collections.abc import Callable, Iterable
+import collections
+import warnings
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from mhc_compile.adapters import switches
 from mhc_compile.eager import dry_run, following, methods
 from mhc_compile.eager.dry_run import RecordedMatch, Recording
-from mhc_compile.errors import MHCError
+from mhc_compile.errors import MHCError, MHCWarning
 from mhc_compile.model import attach, scope, undo, wrappers
 from mhc_compile.model.plan import ASKED, COVERED, WRAPPED, plan_of
 from mhc_compile.optim import optimizers
 from mhc_compile.options import Options
+from mhc_compile.passes import nodes
 from mhc_compile.runtime import contexts, search
 from mhc_compile.runtime.adds import AddInCall
 from mhc_compile.runtime.calls import Call
@@ -92,6 +95,7 @@ def discover_sites(
 ) -> Search:
     """Search dry runs: in eval mode, where LayerDrop hides nothing, and in train mode if that may show more."""
     searches, ran, is_module = [], set(), isinstance(model, nn.Module)
+    unfused: Mapping[fx.Node, str] = {}
     if is_module and any(ASKED in vars(module) for module in model.modules()):
         change.protect(model)
         wrappers.stop_waiting(model)
@@ -104,12 +108,29 @@ def discover_sites(
             break  # these inputs do not suit training
         if recording.found.spelled.is_present and is_module:
             scope.searched[model] = True  # a graph between two breaks may show too little of that
+            unfused = unfused or recording.found.spelled.missed
         searches.append(search.draft(lambda match: RecordedMatch(recording, match), lambda _: True, preparing))  # noqa: B023
         ran |= change.attach(searches[-1], recording.modules)
         if not is_module or not (recording.skips_weights(model) or (model.training and not preparing)):
             break
     cover(ran)
-    return max(searches, key=lambda found: len(found.sites))
+    found = max(searches, key=lambda found: len(found.sites))
+    if change.observer is None and is_module:
+        _tell(model, found, unfused)
+    return found
+
+
+def _tell(model: nn.Module, found: Search, unfused: Mapping[fx.Node, str]) -> None:
+    """Warn where the user will get less than they asked for."""
+    name, lengths = type(model).__name__, collections.Counter(site.leaving.opening for site in found.sites)
+    if unfused:
+        add, reason = next(iter(unfused.items()))
+        text = f"{name} already widens its residual, so it gets no mixers. At {nodes.line(add)}, {reason}."
+    elif found.new_roots and len(lengths) > 1 and max(lengths.values()) <= 2:
+        text = f"{name} has only chains of one or two sites, in which the streams hardly mix."
+    else:
+        return
+    warnings.warn(f"{text} mhc_compile.explain(model, args) shows each add.", MHCWarning, stacklevel=4)
 
 
 def _record(

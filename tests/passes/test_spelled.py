@@ -81,7 +81,7 @@ def edit(x):
 )
 def test_a_near_miss_is_left_as_it_is(choices, reason, calls):
     model = ByHand(**choices)
-    with pytest.warns(mhc_compile.MHCWarning, match="no residual add"):
+    with pytest.warns(mhc_compile.MHCWarning, match=f"already widens its residual.*{reason}"):
         assert_unchanged(model, compiled(model))
     report = mhc_compile.explain(model, (inputs(),))
     assert not calls and not report.sites
