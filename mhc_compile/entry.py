@@ -61,7 +61,7 @@ def call(handle: Handle, name: str, inner: Function | None, /, *args: Any, **kwa
             discovery.before_call(context, discovery.when_asked)
             if not (wrapped := wrapped_of(module)).around_sites:
                 return run(context, paused or (RUNNER, 0))
-        if wrapped.is_branch and name == "forward":
+        if wrapped.is_branch and (name == "forward" or (context.call.method == name and not wrapped.around_sites)):
             return _branch(handle, wrapped, arguments, run, context, paused)
         return _around_sites(wrapped, arguments, run, context, paused) if wrapped.around_sites else run(context, paused)
     finally:
@@ -100,7 +100,7 @@ def _branch(
     methods.require_owner(context.call)
     if not contexts.is_set():
         handle.ran_at = next(serials)
-    is_recorded = wrapped.recorded or wrapped.around_sites or not _may_skip_ops(context)
+    is_recorded = wrapped.recorded or wrapped.around_sites or not (context.call.is_pass and _may_skip_ops(context))
     if wrapped.around_sites:
         result = _around_sites(wrapped, arguments, run, context, paused)
     else:

@@ -75,13 +75,15 @@ class Fit(NamedTuple):
 
 def fits(seen: AddInCall, reading: Reading, plan: Plan, known: Branches, ran: int) -> Iterator[Fit]:
     """The best first. ``known`` are the owner's branches, and ``ran`` has a bit for each slot that has run."""
-    owner, newest = seen.call.module, True
+    owner, newest, met = seen.call.module, True, set[Call]()
     assert owner is not None
     for history, source in seen.history.sources(reading):
         called, made_from = seen.call.below(history.call(source.node)), source.made_from
         paths: list[str | None] = [path for call in called for path in known.get(call.module, ())]  # type: ignore[arg-type]
         proven = made_from & (SKIP_AT_ALL if paths else SKIP)  # a branch's result depends on all that it was given
-        possible = made_from & UNKNOWN or (paths and not made_from & OTHER)
+        is_result = bool(called) and called[0] not in met  # and not some weight that the call computes on its way
+        met.update(called[:1])
+        possible = made_from & UNKNOWN or (paths and not made_from & OTHER and is_result)
         if not (paths or source.is_layer) or not (proven or (possible and not reading.skip_is_weight)):
             continue
         if not paths:

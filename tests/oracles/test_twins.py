@@ -37,6 +37,7 @@ FAULTS = {
     "threaded_experts": 800,
     "compiled_jagged_batch": 919,
     "hidden_half_of_a_parallel_block": 950,
+    "scripted_layers_in_a_step_method": 1613,
     "live_trunk_op_before_a_norm": 67,
 }
 SEEDS = {f"{name}-{seed}": seed for seed, name in enumerate(NAMES)} | FAULTS

@@ -253,6 +253,7 @@ def hides_edits(twin):
 
 
 def around_branches(way, twin, draw):
+    twin.may_refuse |= twin.subject.name == "latent" and way in (in_thread, *COPIED.values())  # the skip may be a bias
     if way in (in_thread, in_function):
         hides_edits(twin)
     if twin.subject.name in SWITCHED and draw.random() < 0.3:

@@ -298,3 +298,27 @@ def test_a_parameter_as_the_input():
     blocks, h = nn.Sequential(Block(), Block()), torch.randn(2, WIDTH)
     randomise(mhc_compile.prepare(blocks, (h,)))
     assert_same(blocks(nn.Parameter(h)), blocks(h))
+
+
+def test_a_computed_weight_does_not_make_a_branchs_other_result_its_site():
+    class Scored(Branch):
+        def forward(self, x):
+            return super().forward(x), self.up(x).mean((1, 2))
+
+    class Summing(Flat):
+        def forward(self, x):
+            h, loss = self.embed(x), x.mean((1, 2))
+            for branch in self.blocks:
+                y, score = branch(h.relu_())
+                loss = loss + score
+                h = h + y
+            return self.head(h) * loss[:, None, None]
+
+    plain = Summing()
+    plain.blocks = nn.ModuleList(Scored(WIDTH) for _ in range(2))
+    for branch in plain.blocks:
+        nn.utils.parametrizations.weight_norm(branch.up)
+    expected = plain(X)
+    net = mhc_compile.prepare(plain, (X,))
+    assert [slot.waits for slot in net.mhc_plan.slots] == [0, 0]
+    assert_same(net(X), expected)
