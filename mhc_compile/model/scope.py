@@ -1,5 +1,6 @@
 """Modules within a model: their paths, their plans, and whether the options include them."""
 
+import difflib
 import fnmatch
 import weakref
 from collections.abc import Callable, Iterable
@@ -7,6 +8,7 @@ from collections.abc import Callable, Iterable
 from torch import nn
 
 from mhc_compile.compat import modules
+from mhc_compile.errors import MHCError
 from mhc_compile.model.plan import Plan, plan_of
 from mhc_compile.options import Architecture
 
@@ -51,6 +53,19 @@ def is_root(module: nn.Module | None) -> bool:
 
 def is_planned(model: nn.Module) -> bool:
     return plan_of(model) is not None or bool(members(model))
+
+
+def require_matches(architecture: Architecture, root: nn.Module) -> None:
+    """A glob that matches nothing is a slip, which would change the model in silence."""
+    for option in ("include", "exclude"):
+        for glob in set(getattr(architecture, option)) - set(Architecture.include):
+            paths = [modules.plain_path(name) for name, _ in root.named_modules() if name]
+            if not any(fnmatch.fnmatchcase(name, glob) for name in paths):
+                nearest = "".join(f" The nearest is {name!r}." for name in difflib.get_close_matches(glob, paths, 1))
+                raise MHCError(
+                    f"{option}={glob!r} matches no module of {type(root).__name__}.{nearest} Paths start from the "
+                    "module that is called first, or that mhc_compile.prepare is given."
+                )
 
 
 def is_included(architecture: Architecture, root: nn.Module, named: Iterable[nn.Module | None]) -> bool:

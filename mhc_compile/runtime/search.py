@@ -110,6 +110,8 @@ class Search(_Draft):
         if candidate is not None and candidate.is_incidental and seen.history.arriving(reading) is None:
             return self.decline(seen, matching.INCIDENTAL)
         planned = scope.is_planned(model)
+        if root.module is not None and not planned and root not in self.new_roots:
+            scope.require_matches(self.architecture(seen, owner, root)[0], model)
         if self.objection(seen, reading, owner, root, covered=False) or (planned and self._is_final(owner, model)):
             return super().unplanned(seen, owner, root, missed)
         if missed is not None:

@@ -93,3 +93,17 @@ def test_until_then_a_copy_is_plain_and_so_is_a_model_without_sites():
 def test_the_import_leaves_dynamo_for_the_first_mixers():
     code = "import sys, mhc_compile; assert not {'torch._dynamo', 'sympy'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
+
+
+@pytest.mark.parametrize("option", ["include", "exclude"])
+def test_a_glob_that_matches_no_module_is_refused(option):
+    model = Classifier()
+    with pytest.raises(
+        mhc_compile.MHCError, match=r"matches no module of Classifier. The nearest is 'backbone.blocks.0'"
+    ):
+        mhc_compile.prepare(model, (X,), **{option: "backbone.block.0"})
+    compiled(model, **{option: "backbone.blocks.0"})
+    with pytest.raises(mhc_compile.MHCError, match="matches no module of Net"):
+        model.backbone(X)
+    model(X)
+    assert chains(model) == (2,)
