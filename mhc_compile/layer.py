@@ -1,5 +1,7 @@
 """The connection as a module, for models that wire mHC by hand."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -16,16 +18,8 @@ def _choose(requested: str, device: torch.device, dtype: torch.dtype) -> str:
 
 
 @torch.compiler.assume_constant_result
-def _checked(
-    path: str,
-    rule: str,
-    width: int,
-    device: torch.device,
-    dtype: torch.dtype,
-    mixer: tuple[torch.dtype, ...],
-    branch: torch.dtype | None,
-) -> str:
-    return ops.checked_path(path, rule, width, device, dtype, mixer, branch, () if branch is None else (False,))
+def _checked(*step: Any) -> str:
+    return ops.checked_path(*step)
 
 
 @torch.compiler.assume_constant_result
@@ -87,8 +81,9 @@ class HyperConnection(nn.Module):
         path = _choose(self.kernels, streams.device, streams.dtype)
         if torch.compiler.is_compiling() and not _is_exporting():
             # Without ".default": the passes look for that overload, and so leave these calls as they are.
+            blends = (False,) if write else ()
             dtypes = streams.dtype, tuple(part.dtype for part in mixer), write[0].dtype if write else None
-            settings = self._rule_text, _checked(path, self._rule_text, self.width, streams.device, *dtypes)
+            settings = self._rule_text, _checked(path, self._rule_text, self.width, streams.device, *dtypes, blends)
             if not write:
                 hidden, following, _ = torch.ops.mhc.read(streams, *mixer, *settings, digest=_digest())
                 return streams, hidden, following

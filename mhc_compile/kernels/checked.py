@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mhc_compile.definition import Blend, Rule
+from mhc_compile.definition import Rule
 from mhc_compile.errors import MHCWarning
 from mhc_compile.kernels import reference
 from mhc_compile.kernels.variants import KernelPath, Unusable, Variant, uses_tf32
@@ -66,20 +66,11 @@ class Checked:
         known = self._paths.items()
         return any(path is reference and (item.device, item.dtype) == (device, dtype) for item, path in known)
 
-    def forward(
-        self,
-        streams: Tensor,
-        branch: Tensor | None,
-        gates: Tensor | None,
-        weight: Tensor,
-        bias: Tensor,
-        scale: Tensor,
-        rule: Rule,
-        blend: Blend | None = None,
-    ) -> tuple[Any, ...]:
-        blends = () if branch is None else (blend is not None,)
+    def forward(self, streams: Tensor, branch: Tensor | None, *rest: Any) -> tuple[Any, ...]:
+        _, weight, bias, scale, rule, *blend = rest
+        blends = () if branch is None else (any(blend),)
         path = self.path(_variant(rule, streams, (weight.dtype, bias.dtype, scale.dtype), branch, blends, False))
-        return path.forward(streams, branch, gates, weight, bias, scale, rule, blend)
+        return path.forward(streams, branch, *rest)
 
     def backward(self, base: Tensor, branches: Sequence[Tensor], *rest: Any) -> tuple[Any, ...]:
         _, weight, bias, scale, _, d_written, _, _, rule, given = rest
