@@ -45,6 +45,7 @@ class _Expansion:
     def __init__(self) -> None:
         self.calls: list[_Call] = []
         self.results: dict[Any, list[Tensor]] = {}
+        self.latest: list[Tensor] = []  # the results of the call being marked. Tracing it may have changed its form.
         self.names: dict[Any, str] = {}  # of the subgraphs
 
 
@@ -57,7 +58,7 @@ def _form(index: int, tensors: Sequence[Tensor]) -> tuple[Any, ...]:
 
 
 def _examples(tensors: list[Tensor], index: int) -> list[Tensor]:
-    return [item.new_empty(item.shape) for item in _expansion.get().results[_form(index, tensors)]]
+    return [item.new_empty(item.shape) for item in _expansion.get().latest]
 
 
 _library = torch.library.Library("mhc", "FRAGMENT")
@@ -75,6 +76,7 @@ def call(function: Function, *arguments: Any) -> Sequence[Tensor]:
     if (form := _form(index := expansion.calls.index(made), tensors)) not in expansion.results:
         with disable_proxy_modes_tracing():
             expansion.results[form] = made(*tensors)
+    expansion.latest = expansion.results[form]
     return torch.ops.mhc.subgraph(tensors, index)
 
 
@@ -124,7 +126,7 @@ def _invoke(module: fx.GraphModule, names: dict[Any, str]) -> None:
             inner = _trace(lambda *given, made=made, count=count: made(*given[:count]), [*fresh, *_values(symbols)])
             _invoke(inner, {})
             inner.recompile()
-            inner.forward = functools.partial(_run, inner.forward, _expansion.get().results[form])
+            inner.forward = functools.partial(_run, inner.forward, node.meta["val"])
             name = names[form] = f"mhc_{made.function.__name__.strip('_')}_{len(names)}"
             module.add_submodule(name, inner)
         node.meta.pop("eager_input_vals", None)
