@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import math
 import re
 from collections import defaultdict
 from collections.abc import Container, Iterator
@@ -104,7 +105,15 @@ class Facts:
         opaque = any("attribute" in item.meta for item in node.all_input_nodes) or not nodes.name(node)
         opaque = opaque or getattr(node.target, "namespace", "aten") != "aten" or hasattr(node.target, "overloads")
         weights = (item for item in node.all_input_nodes if item in self.static and nodes.is_tensor(item))
-        return opaque and any(sum(size != 1 for size in nodes.shape(weight)) >= 2 for weight in weights)
+        return opaque and any(self._is_matrix(weight, node) for weight in weights)
+
+    def _is_matrix(self, weight: fx.Node, user: fx.Node) -> bool:
+        """A quantised one may be packed into one column, which is far longer than a norm's weight."""
+        if sum(size != 1 for size in nodes.shape(weight)) >= 2:
+            return True
+        inputs = (item for item in user.all_input_nodes if item not in self.static and nodes.is_float(item))
+        widths = [size for item in inputs for size in nodes.shape(item)[1:] if isinstance(size, int)]
+        return len(nodes.shape(weight)) == 2 and nodes.elements(weight) > 2 * max(widths, default=math.inf)
 
     def weights(self, layer: fx.Node) -> list[fx.Node]:
         """The graph inputs that a layer's constant operands are made from."""

@@ -52,6 +52,7 @@ LIBRARIES = [
             "diffusers.models.modeling_utils:ModelMixin._load_pretrained_model": diffusers.load_weights,
             "diffusers.training_utils:EMAModel.save_pretrained": diffusers.save_average,
             "diffusers.loaders.peft:PeftAdapterMixin.save_lora_adapter": diffusers.save_adapter,
+            "diffusers.loaders.single_file_utils:load_single_file_checkpoint": diffusers.read_single_file,
         },
     ),
     Library(

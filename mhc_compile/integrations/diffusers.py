@@ -53,6 +53,16 @@ def load_weights(call: Call, model: Any, state_dict: Any, resolved_model_file: A
     return result
 
 
+def read_single_file(call: Call) -> Any:
+    """``from_single_file`` renames the keys that it knows, and skips the rest."""
+    if parts.entries(state := call()):
+        raise MHCError(
+            "The file has mHC mixers, which from_single_file would drop. Use from_pretrained on its folder, or build "
+            "the model and call mhc_compile.load(model, file)."
+        )
+    return state
+
+
 def save_average(call: Call, self: Any) -> Any:
     """It copies its tensors, by position, into a new plain model. That one needs the averaged model's plan."""
     kind, shapes = self.model_cls, [item.shape for item in self.shadow_params]

@@ -160,6 +160,28 @@ class Fused(nn.Linear):
         return unseen(nn.functional.linear, x, self.weight, self.bias)
 
 
+class Dequantising(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, packed):
+        return x @ (packed.view(WIDTH, WIDTH) / 255)
+
+
+def test_a_weight_that_is_packed_into_one_column_makes_a_layer():
+    class Quantised(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.packed = nn.Parameter(torch.randint(255, (WIDTH**2, 1), dtype=torch.uint8), requires_grad=False)
+
+        def forward(self, x):
+            return Dequantising.apply(x, self.packed)
+
+    net = Net(2)
+    for block in net.blocks:
+        block.mlp = Quantised()
+    assert chains(mixed(net)) == (4,)
+    assert_same(net(X), by_hand(net, X))
+
+
 @pytest.mark.parametrize("place", ["norm", "down", "dropout", "the whole branch", "a function in the block"])
 def test_an_extension_hides_no_site_from_discovery(place):
     def ending_in_an_extension(self, x):

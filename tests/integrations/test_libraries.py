@@ -131,6 +131,12 @@ def test_diffusers_absent_mixers_and_adapters(tmp_path):
         diffusers.UNet2DModel.from_pretrained(tmp_path)
 
 
+def test_diffusers_single_file_loader_refuses_mixers(tmp_path):
+    trained(unet()).save_pretrained(tmp_path)
+    with pytest.raises(MHCError, match="from_single_file would drop"):
+        diffusers.UNet2DConditionModel.from_single_file(str(tmp_path / "diffusion_pytorch_model.safetensors"))
+
+
 def test_diffusers_moving_average(tmp_path):
     model = trained(unet())
     average = EMAModel(model.parameters(), model_cls=type(model), model_config=model.config)
