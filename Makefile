@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := -m pytest -n 2 --dist loadfile
 
-.PHONY: demo test test-gpu lint test-torch gpu
+.PHONY: demo test test-gpu lint test-torch test-oldest test-libraries gpu
 
 demo: $(VENV)/.base
 	$(BIN)/mhc-compile demo
@@ -30,6 +30,20 @@ test-torch:
 	.venv-$(TORCH)/bin/pip install --quiet "torch==$(TORCH)" --editable ".[test]"
 	.venv-$(TORCH)/bin/python $(PYTEST)
 
+# The saving tests on the oldest releases of the other libraries.
+test-oldest:
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install --quiet --editable ".[test,oldest]"
+	.venv-oldest/bin/python $(PYTEST) tests/checkpoint \
+		$(foreach name,adapters libraries patches routes torch,tests/integrations/test_$(name).py)
+
+# The tests that need TRL, DeepSpeed, torchtitan or lm-eval. DeepSpeed's build imports torch, so that comes first.
+test-libraries:
+	$(PYTHON) -m venv .venv-libraries
+	.venv-libraries/bin/pip install --quiet --editable ".[test]"
+	DS_BUILD_OPS=0 .venv-libraries/bin/pip install --quiet --editable ".[test,libraries]"
+	.venv-libraries/bin/python -m pytest tests/heavy
+
 # Offline, with the Python that has your CUDA build of torch. Without a GPU: make gpu FLAGS=--toy
 # On the simulator: python -m simulator benchmarks.gpu --toy --minutes 30
 gpu:
@@ -38,10 +52,10 @@ gpu:
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.base: pyproject.toml | $(BIN)/python
+$(VENV)/.base: pyproject.toml setup.py | $(BIN)/python
 	$(BIN)/pip install --editable .
 	touch $@
 
-$(VENV)/.test $(VENV)/.lint: pyproject.toml | $(BIN)/python
+$(VENV)/.test $(VENV)/.lint: pyproject.toml setup.py | $(BIN)/python
 	$(BIN)/pip install --quiet $(INSTALL_FLAGS) --editable ".[$(subst .,,$(@F))]"
 	touch $@
