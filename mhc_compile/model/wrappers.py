@@ -176,7 +176,8 @@ def _await(module: nn.Module, options: Options, is_model: bool = False) -> bool:
     """Whether the module is a list of blocks, or holds one."""
     is_list = isinstance(module, branches.CONTAINERS)
     inner = [] if is_list else [name for name, child in module.named_children() if _await(child, options)]
-    if (is_model or is_list or inner) and modules.unwrap(module) is module and not modules.is_scripted(module):
+    is_shell = modules.unwrap(module) is not module or isinstance(module, nn.parallel.DistributedDataParallel)
+    if (is_model or is_list or inner) and not is_shell and not modules.is_scripted(module):
         for name in (*["forward"] * modules.has_forward(module), *methods.running_sites(module, inner)):
             wrap_method(module, name)
             vars(module)[ASKED] = options

@@ -61,10 +61,11 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
         return
     if steps_as_torch(optimizer) or not _start_trial(optimizer, names):
         _passed(optimizer)
+    sets = [beside]
     if not any(isinstance(item, nn.Parameter) for item in held(optimizer)):  # flat copies, of any model's weights
         training = (model for model in registry.models() if any(item.requires_grad for item in model.parameters()))
-        beside = {item: name for model in training for name, item in mixers.named_parameters(model)}
-    if not any(item.requires_grad for item in beside) and _are_fresh(beside):
+        sets = [{item: name for name, item in mixers.named_parameters(model)} for model in training]
+    if any(not any(item.requires_grad for item in own) and _are_fresh(own) for own in sets):
         warnings.warn(
             "The model trains, but its mHC mixers are all frozen at their initial values, so it stays the plain model. "
             "Adding a PEFT adapter freezes them: call mhc_compile.prepare after get_peft_model, or call "
