@@ -31,9 +31,7 @@ def floats_among(value: Any) -> list[Tensor]:
 
 
 def local(tensor: Tensor) -> Tensor:
-    """The plain tensor inside a DTensor or a pending collective."""
-    if type(tensor) is Tensor:
-        return tensor
+    """The plain tensor inside a DTensor, its stand-in (whose type is ``Tensor``), or a pending collective."""
     while (inner := getattr(tensor, "_local_tensor", getattr(tensor, "elem", None))) is not None:
         tensor = inner
     return tensor

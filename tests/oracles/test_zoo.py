@@ -3,6 +3,9 @@
 import pytest
 import torch
 from torch import nn
+from torch._decomp import get_decompositions
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.backends.debugging import boxed_nop
 
 import mhc_compile
 from mhc_compile.compat import inductor
@@ -28,7 +31,9 @@ def with_dropout(model):
 @pytest.mark.parametrize("name", CASES)
 def test_model(name, monkeypatch):
     """In train mode through the bare call and AOTAutograd, eagerly, and under autocast with dynamic shapes."""
-    case, aot_eager = CASES[name], torch._dynamo.lookup_backend("aot_eager")
+    # The kernel of dropout's backward has other strides than its meta function, which breaks a plain MLP-Mixer too.
+    decompositions = get_decompositions([torch.ops.aten.native_dropout_backward])
+    case, aot_eager = CASES[name], aot_autograd(fw_compiler=boxed_nop, decompositions=decompositions)
     monkeypatch.setattr(inductor, "compile_graph", lambda module, examples, *options: aot_eager(module, examples))
     model, (args, kwargs) = with_dropout(case.build()), case.inputs()
 
