@@ -86,7 +86,7 @@ def _can_be_kept(situation: _Situation) -> bool:
     if all(binding.holds_all_of(site.root) for site in binding.sites.values()) and not binding.leaving:
         return True
     opened = [site.slot for site in binding.sites.values() if site.opener is not None]
-    chains = [item.chain for item in (*opened, *situation.arriving)]
+    chains = [slot.chain for slot in opened] + [at.chain for at in situation.arriving]
     return (
         all(site.root is root for site in binding.sites.values())
         and not any(slot.position or root.forward_pass.opening(slot.chain) for slot in opened)
