@@ -25,8 +25,8 @@ MAX_NUMBER = 2**20
 MAX_AXES = 64
 # What each slot of an earlier format has, without saying so.
 IMPLIED: dict[int, dict[str, Any]] = {
-    1: {"early": True, "waits": None, "recorded": None, "routed": False},
-    2: {"recorded": None, "routed": False},
+    1: {"early": True, "waits": None, "recorded": None, "routed": False, "parallel": False},
+    2: {"recorded": None, "routed": False, "parallel": False},
 }
 _RANGES = {
     **dict.fromkeys(("chain", "position", "turn", "waits"), range(MAX_NUMBER + 1)),
@@ -120,7 +120,7 @@ def _slot(stored: Any) -> Slot:
         value = stored.get(name) if name == "adds" else stored[name]
         valid = (type(value) is int and value in allowed) or (name in _NULLABLE and value is None)
         _require(valid, f"{name} is {value!r:.40}, not a whole number from {allowed[0]} to {allowed[-1]}")
-    for name in ("early", "recorded", "routed"):
+    for name in ("early", "recorded", "routed", "parallel"):
         valid = type(stored[name]) is bool or (name in _NULLABLE and stored[name] is None)
         _require(valid, f"{name} is neither true nor false")
     _require(isinstance(stored["branch"], str | None), "a branch is not a name")

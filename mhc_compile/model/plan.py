@@ -39,6 +39,7 @@ class Slot:
     waits: int | None = 0  # how many earlier adds look like it until it is seen; None in format 1
     recorded: bool | None = None  # the trunk passes through the branch, as with an in-place ReLU; None if not known
     routed: bool = False  # the branch's results are gathered into zeros, which are its result if no token goes to it
+    parallel: bool = False  # the branch's result is summed with another before the add, as in ``(a + m) + x``
     adds: int | None = None  # how many spell its sum; None if not known
     norms: tuple[str, ...] = field(default=(), compare=False)  # children beside the branch that need no recording
 

@@ -10,8 +10,10 @@ from mhc_compile.model import branches, scope
 from mhc_compile.model.branches import Branches
 from mhc_compile.model.plan import HANDLE, Plan
 from mhc_compile.options import Options
+from mhc_compile.passes import nodes
 from mhc_compile.passes.detect import Candidate
-from mhc_compile.passes.readings import OTHER, SKIP, SKIP_AT_ALL, UNKNOWN, Reading, Source
+from mhc_compile.passes.facts import LAYER
+from mhc_compile.passes.readings import OTHER, SKIP, SKIP_AT_ALL, UNKNOWN, Reading, Source, is_add
 from mhc_compile.runtime.calls import Call
 from mhc_compile.runtime.states import ChainPosition
 
@@ -59,6 +61,20 @@ class AddInCall(NamedTuple):
         """The newest layer between the skip and the other summands. With one, the add is a residual."""
         sources = self.history.sources(reading)
         return next((pair for pair in sources if pair[1].is_layer and pair[1].made_from & SKIP), None)
+
+    def is_parallel(self, reading: Reading) -> bool:
+        """Whether the other summands hold a sum of whole tensors that this call has made after its last layers."""
+        pending, size = [item for term in reading.split.others for item in term.tensors], nodes.shape(self.add)
+        for node in pending:
+            name = nodes.name(node)
+            is_end = node.op == "placeholder" or "layer" in node.meta or name == "unseen" or LAYER.fullmatch(name)
+            if is_end or node in reading.trunk:
+                continue
+            whole = [item for item in node.all_input_nodes if nodes.is_float(item) and nodes.shape(item) == size]
+            if len(whole) > 1 and is_add(node) and self.history.call(node) is self.call:
+                return True
+            pending += [item for item in whole if item not in pending]
+        return False
 
     def calls_to_last_layer(self, reading: Reading) -> list[Call]:
         layer = self.last_layer(reading)
@@ -139,6 +155,8 @@ def _spelled_alike(seen: AddInCall, reading: Reading, plan: Plan, numbers: list[
     count = len(reading.split.adds)
     accepted = (count, None) if all(len(other.split.adds) == count for other in seen.readings) else (count,)
     slots = {number: plan.slots[number] for number in numbers}  # one that waits also counts its sum's first parts
+    if any(slot.parallel for slot in slots.values()) and not seen.is_parallel(reading):  # then this is the inner sum
+        slots = {number: slot for number, slot in slots.items() if slot.routed or slot.waits or not slot.parallel}
     return [
         number for number, slot in slots.items() if slot.adds in accepted or (slot.waits and count < (slot.adds or 0))
     ]

@@ -184,6 +184,7 @@ class Search(_Draft):
             turn=plan.slots[ran.bit_length() - 1].turn if in_same_call else self._turns.get((root, owner), 0),
             recorded=False,
             routed=reading.has_zeros and _gathers(seen, reading),
+            parallel=seen.is_parallel(reading),
             adds=len(reading.split.adds),
         )
         self._put(owner, replace(plan, slots=(*plan.slots, slot), methods=methods), root, seen)

@@ -39,6 +39,7 @@ FAULTS = {
     "hidden_half_of_a_parallel_block": 950,
     "scripted_layers_in_a_step_method": 1613,
     "live_trunk_op_before_a_norm": 67,
+    "hidden_branch_in_an_inner_sum": 3204,
 }
 SEEDS = {f"{name}-{seed}": seed for seed, name in enumerate(NAMES)} | FAULTS
 
