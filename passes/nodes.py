@@ -87,6 +87,9 @@ def mutated(node: fx.Node) -> fx.Node | None:
     """The tensor that the node changes in place."""
     if node.op not in ("call_function", "call_method"):
         return None
+    if (written := tensors.written_argument(node.target)) is not None:
+        result = argument(node, written[1], None, written[0])
+        return result if is_tensor(result) else None
     target = node.kwargs.get("out") or (node.args[0] if node.args else None)
     if not isinstance(target, fx.Node) or not is_tensor(target):
         return None
@@ -138,7 +141,7 @@ def is_float(node: object) -> bool:
 
 def carries_tensors(node: fx.Node) -> bool:
     """Whether values flow through the node: it is a tensor, several, or an assignment to one."""
-    return is_tensor(node) or holds_tensors(node) or name(node) == "setitem"
+    return is_tensor(node) or holds_tensors(node) or mutated(node) is not None or name(node) == "setitem"
 
 
 def _is_integer(node: fx.Node) -> bool:

@@ -112,6 +112,13 @@ def has_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks)
 
 
+def written_argument(target: Any) -> tuple[int, str] | None:
+    """The position and name of the argument that takes the result of an operator which returns nothing."""
+    schema = getattr(getattr(target, "default", target), "_schema", None)
+    arguments = enumerate(schema.arguments if isinstance(schema, torch.FunctionSchema) and not schema.returns else ())
+    return next(((index, item.name) for index, item in arguments if item.alias_info and item.alias_info.is_write), None)
+
+
 def stand_in(shape: tuple[int, ...], dtype: torch.dtype, spread: Any) -> Tensor:
     """A tensor without memory. With a ``placement``, it tells what a DTensor would."""
     example = torch.empty(shape, dtype=dtype, device="meta")

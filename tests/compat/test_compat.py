@@ -277,3 +277,13 @@ def test_inductors_code_calls_the_kernels_directly_and_a_profile_names_them(monk
     with torch.profiler.profile() as profile:
         model(x)[1].sum().backward()
     assert [event.name for event in profile.events() if "mhc::" in event.name] == ["mhc::forward", "mhc::backward"]
+
+
+def test_the_argument_that_takes_an_operators_result():
+    @torch.library.custom_op("compat_tests::double_into", mutates_args=("result",))
+    def double_into(x: torch.Tensor, result: torch.Tensor) -> None:
+        result.copy_(2 * x)
+
+    packet = torch.ops.compat_tests.double_into
+    assert tensors.written_argument(packet) == tensors.written_argument(packet.default) == (1, "result")
+    assert [tensors.written_argument(item) for item in (torch.ops.aten.add_.Tensor, torch.add, "add_")] == [None] * 3
