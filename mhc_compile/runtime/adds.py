@@ -100,7 +100,7 @@ def fits(seen: AddInCall, reading: Reading, plan: Plan, known: Branches, ran: in
         is_result = bool(called) and called[0] not in met  # and not some weight that the call computes on its way
         met.update(called[:1])
         possible = made_from & UNKNOWN or (paths and not made_from & OTHER and is_result)
-        if not (paths or source.is_layer) or not (proven or (possible and not reading.skip_is_weight)):
+        if not (paths or source.is_layer) or not (proven or (possible and _may_be_trunk(seen, reading))):
             continue
         if not paths:
             paths = _parts_of_branches(known, called, history, source)
@@ -120,9 +120,18 @@ def fits(seen: AddInCall, reading: Reading, plan: Plan, known: Branches, ran: in
     if reading.is_blank and not reading.skip_is_weight:
         routed = [number for number, slot in enumerate(plan.slots) if slot.routed and not ran >> number & 1]
         yield Fit(_spelled_alike(seen, reading, plan, routed), [], False)
-    if not reading.skip_is_weight and seen.history.has_unknown(reading):
+    if seen.history.has_unknown(reading) and _may_be_trunk(seen, reading):
         due = _numbers(plan, list(_awaiting_add(seen, reading, plan, known, ran)))
         yield Fit(_spelled_alike(seen, reading, plan, due), [], False)
+
+
+def _may_be_trunk(seen: AddInCall, reading: Reading) -> bool:
+    """For a skip that no op leads from to the branch. In ``latents + a + b`` a branch's result would pass for it."""
+    count = len(reading.split.adds)
+    rivals = (other for other in seen.readings if other.skip_is_weight and len(other.split.adds) == count > 1)
+    return not reading.skip_is_weight and (
+        all(nodes.is_uninitialised(other.root) for other in rivals) or seen.history.arriving(reading) is not None
+    )
 
 
 def _awaiting_add(seen: AddInCall, reading: Reading, plan: Plan, known: Branches, ran: int) -> Iterator[str | None]:

@@ -40,6 +40,7 @@ FAULTS = {
     "scripted_layers_in_a_step_method": 1613,
     "live_trunk_op_before_a_norm": 67,
     "hidden_branch_in_an_inner_sum": 3204,
+    "hidden_branches_beside_latents": 3488,
 }
 SEEDS = {f"{name}-{seed}": seed for seed, name in enumerate(NAMES)} | FAULTS
 
