@@ -25,7 +25,8 @@ Sources = dict[fx.Node | None, fx.Node | None]
 def may_be_related(skip: Tensor, others: Sequence[Tensor], context: Context) -> bool:
     """Whether one of the others may have been made from the skip."""
     start, *ends = [context.tape.entry(item, context.call).value for item in (skip, *others)]
-    return any((value.inputs or value.is_unknown) and value.serial > min(start.floor, start.serial) for value in ends)
+    made = (value for value in ends if value.inputs or value.is_unknown or (value.op and "empty" in value.op.name))
+    return any(value.serial > min(start.floor, start.serial) for value in made)
 
 
 def before_graph(skip: Tensor, others: Sequence[Tensor], context: Context) -> tuple[Slice, Reading] | None:

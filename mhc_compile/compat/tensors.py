@@ -75,7 +75,7 @@ def is_concrete(tensor: Tensor) -> bool:
 
 
 def are_concrete(*items: Tensor) -> bool:
-    return _ORDINARY.issuperset(map(type, items)) and not any(map(_is_wrapped, items))
+    return all(map(is_concrete, items))
 
 
 def is_ordinary(example: Tensor) -> bool:

@@ -86,7 +86,8 @@ def may_hold_sites(call: Call) -> bool:
 
 
 def _may_hold_sites(context: Context) -> bool:
-    return context.options is not None if context.call.module is None else may_hold_sites(context.call)
+    call = context.call
+    return context.options is not None or call.ran_branch if call.module is None else may_hold_sites(call)
 
 
 def _add(

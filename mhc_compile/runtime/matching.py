@@ -230,7 +230,9 @@ class Match:
             hidden = (item for item in seen.readings if not item.skip_is_weight and seen.history.has_unknown(item))
             for item in hidden:
                 self._note_displaced(seen, item, root)
-            return None
+            slots, ran = getattr(self.plan(owner), "slots", ()), self.forward_pass(root).ran(seen.call)
+            may_start_sum = any((slot.adds or 1) > 1 for slot in slots[ran.bit_length() :][:1])
+            return self.decline(seen, WAITING) if may_start_sum else None
         planned = scope.is_planned(root.module or owner)
         covered = planned and COVERED in vars(owner)
         if not covered and not seen.history.is_candidate(reading):
@@ -271,10 +273,11 @@ class Match:
         running = {call.module for call in (*seen.call.path, *called)}
         for branch in (call.module for call in called if wrapped_of(call.module).is_branch):
             owners = [item for item, plan in self.members(root.module) if branch in branches.of(item, plan)]
-            if owners and running.isdisjoint(owners):
+            if running.isdisjoint(owners) and (owners or root.module is None):  # a plain function shows no owner
+                owner = type(owners[0]).__name__ if owners else f"the module that holds this {type(branch).__name__}"
                 raise MHCError(
-                    f"The residual add at {nodes.line(seen.add)} is around a branch of {type(owners[0]).__name__}, "
-                    "whose mHC site it would skip. Call that module, or move the add into one of its methods."
+                    f"The residual add at {nodes.line(seen.add)} is around a branch of {owner}, whose mHC site it "
+                    "would skip. Call that module, or move the add into a method of its class."
                 )
 
     def architecture(self, seen: AddInCall, owner: nn.Module, root: Call) -> tuple[Architecture, Tuning]:

@@ -40,10 +40,11 @@ def test_every_target_is_there(adapted):
     assert adapted.fault is None
 
 
-def test_the_docs_list_every_replaced_function():
+def replaced_functions():
     import torch
 
-    torch.compile(trained(stack()), backend="mhc")(torch.zeros(4))
+    torch.compile(lambda x: x, backend="eager")(torch.zeros(1))  # Dynamo wraps Module.__setstate__ too
+    torch.compile(trained(stack()), backend="mhc")
     torch.load(format2.pickle_path(2, "prepared"), weights_only=False)
     for adapted in INSTALLED:
         for name in adapted.modules():
@@ -58,10 +59,17 @@ def test_the_docs_list_every_replaced_function():
                 for key, value in vars(owner).items():
                     if type(value) in (types.FunctionType, staticmethod, classmethod) and is_ours(value):
                         replaced[id(value)] = key if owner is module else f"{owner.__name__}.{key}"
+    return set(replaced.values())
+
+
+def test_the_docs_list_every_replaced_function():
+    """In a new process, since other tests replace functions too."""
+    code = f"from {__name__} import replaced_functions; print(*replaced_functions())"
+    replaced = subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True)
     rows = re.findall(r"^\| [^|]*\| (`.*?) \|", PAGE.partition("## What the import patches")[2], re.M)
     listed = [name for row in rows for name in re.findall(r"`(.*?)`", row)]
     targets = [[*item.patches, *item.newer] for item in integrations.LIBRARIES]
-    assert set(listed) == {*replaced.values(), *(name.partition(":")[2] for names in targets for name in names)}
+    assert set(listed) == {*replaced.stdout.split(), *(name.partition(":")[2] for names in targets for name in names)}
     assert len(listed) <= 45
 
 

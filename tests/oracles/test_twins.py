@@ -41,6 +41,10 @@ FAULTS = {
     "live_trunk_op_before_a_norm": 67,
     "hidden_branch_in_an_inner_sum": 3204,
     "hidden_branches_beside_latents": 3488,
+    "replaced_forward_under_another_backend": 4390,
+    "break_after_a_silent_half_of_a_parallel_block": 1280,
+    "compiled_parallel_block_with_threaded_branches": 1538,
+    "compiled_pointer_write_without_gradients": 3582,
 }
 SEEDS = {f"{name}-{seed}": seed for seed, name in enumerate(NAMES)} | FAULTS
 

@@ -7,6 +7,7 @@ so repairing the casts is enough.
 
 import contextlib
 import dataclasses
+import threading
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -23,6 +24,7 @@ _patch_language, _patch_tensor = interpreter._patch_lang, interpreter._patch_lan
 # Overflow checks report nothing outside debug mode, yet cost more than the arithmetic that they check.
 _options = dataclasses.replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
 _TF32_BITS = np.uint32(0xFFFFE000)
+_one_at_a_time = threading.RLock()  # the interpreter and these patches belong to the process
 
 
 def _rounding_cast(builder: Any, source: Any, target: Any) -> Any:
@@ -72,6 +74,7 @@ def repaired() -> Iterator[None]:
         return SimpleNamespace(restore=lambda: None)
 
     with (
+        _one_at_a_time,
         mock.patch.multiple(_Builder, cast_impl=_rounding_cast, create_dot=_truncating_dot),
         mock.patch.object(_Builder, "create_masked_load", _with_boolean_mask(_Builder.create_masked_load, 1)),
         mock.patch.object(_Builder, "create_masked_store", _with_boolean_mask(_Builder.create_masked_store, 2)),
