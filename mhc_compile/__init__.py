@@ -8,6 +8,7 @@ from mhc_compile import legacy as _legacy
 from mhc_compile.checkpoint.loading import load
 from mhc_compile.checkpoint.saving import save
 from mhc_compile.errors import MHCError, MHCWarning
+from mhc_compile.mixings import register_mixing
 from mhc_compile.model.mixers import named_parameters
 from mhc_compile.optim.groups import param_groups
 
@@ -40,6 +41,7 @@ __all__ = [
     "named_parameters",
     "param_groups",
     "prepare",
+    "register_mixing",
     "remove",
     "save",
     "streams_of",

@@ -12,6 +12,7 @@ from torch import fx, nn
 
 from mhc_compile import kernels, records
 from mhc_compile.compat import dynamo, modules, tensors
+from mhc_compile.definition import Rule
 from mhc_compile.model import mixers
 from mhc_compile.model.plan import OUTSIDE
 from mhc_compile.options import Tuning
@@ -111,8 +112,9 @@ class Ledger:
             streams=site.rule.streams,
             mixing=site.rule.mixing,
             single_pass=site.rule.single_pass,
+            static=site.rule.static,
             dtype=str(dtype).removeprefix("torch."),
-            kernels=_kernel_path(site.tuning.kernels, nodes.device(site.add), dtype),
+            kernels=_kernel_path(site.tuning.kernels, nodes.device(site.add), dtype, site.rule),
             mixer=self.key(site.mixer, site.call),
             opening_mixer=site.opener and self.key(site.opener, site.call),
             block=block,
@@ -125,12 +127,13 @@ class Ledger:
     ) -> dict[fx.Node, records.Site]:
         """Streams that enter the graph whole are taken to continue the chain before."""
         own, sites = matched.found.spelled, dict[fx.Node, records.Site]()
-        reads = {read.streams.node: read for read in own.reads}
-        for write in own.writes:
-            resumes = write.streams.node.op == "placeholder" and bool(write.streams.places[-1, 0])
+        mixers_at = {step.streams.key: step.projections[0].node for step in own.steps if step.projections}
+        for step, write in ((step, step.write) for step in own.steps if step.write):
+            n, width = write.streams.index.shape
+            resumes = write.streams.node.op == "placeholder" and write.streams.size > width
             before = self._last_spelled if resumes else sites.get(write.streams.node)
             self._opened += before is None
-            read, dtype = reads.get(write.streams.node), tuning.stream_dtype or write.dtype
+            projection, dtype = mixers_at.get(write.streams.key), tuning.stream_dtype or write.result.dtype
             sites[write.add] = self._last_spelled = records.Site(
                 *self._place(write.add, matched.call(write.add)),
                 graph=graph,
@@ -139,13 +142,13 @@ class Ledger:
                 resumes=resumes and before is not None,
                 branch=None,
                 trunk=(),
-                width=write.width,
-                streams=write.n,
-                mixing="identity" if write.res is None else "sinkhorn",
-                single_pass=False,
+                width=width,
+                streams=n,
+                mixing=step.rule.mixing,
+                single_pass=step.rule.single_pass,
                 dtype=str(dtype).removeprefix("torch."),
-                kernels=_kernel_path(tuning.kernels, nodes.device(write.add), dtype),
-                mixer=self._place(read.node, matched.call(read.pre.logits.product))[0] if read else "",
+                kernels=_kernel_path(tuning.kernels, nodes.device(write.add), dtype, step.rule),
+                mixer=self._place(projection, matched.call(projection))[0] if projection else "",
                 opening_mixer=None,
                 block=block_of.get(write.add),
                 spelled=True,
@@ -174,11 +177,11 @@ def _source(add: fx.Node, call: Call) -> tuple[str, int, str]:
     return line.file, line.number, line.code
 
 
-def _kernel_path(requested: str, device: torch.device, dtype: torch.dtype) -> str:
+def _kernel_path(requested: str, device: torch.device, dtype: torch.dtype, rule: Rule) -> str:
     """A model on the meta device has yet to choose its hardware."""
     if device.type != "meta" or requested != "auto":
-        return kernels.describe(requested, device, dtype)
-    return ", ".join(f"{kernels.describe(requested, torch.device(kind), dtype)} on {kind}" for kind in ("cuda", "cpu"))
+        return kernels.describe(requested, device, dtype, rule)
+    return ", ".join(f"{kernels.describe(requested, torch.device(kind), dtype, rule)} on {kind}" for kind in ("cuda", "cpu"))
 
 
 def _blocks(run: Run, sites: Mapping[fx.Node, records.Site]) -> Iterator[records.Block]:

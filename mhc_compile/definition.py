@@ -1,4 +1,4 @@
-"""The function in plain PyTorch: the definition that every kernel is tested against.
+"""The function in plain PyTorch: the definition that every kernel is tested against, and its gate code generated from.
 
 It is mHC (arXiv 2512.24880, equations 7 to 9) with DeepSeek-V4's epsilons and orientation.
 Streams are ``[..., n, C]``. A read hands its write the *gates*: ``post``, then ``res`` row by row unless the mixing is
@@ -16,33 +16,46 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from mhc_compile import mixings
+from mhc_compile.gates.program import Program, evaluate
+from mhc_compile.mixings import Mixing
+
 EPS = 1e-6
-MIXINGS = ("sinkhorn", "identity", "permutations", "unconstrained")
-EXPONENTIAL = "exponential"  # Sinkhorn that starts from exp(logits) in place of their softmax, as some models spell it
+MIXINGS = mixings.BUILT_IN
 
 Blend = tuple[Tensor, Tensor]  # a factor and a shift
 
 
 class Rule(NamedTuple):
-    """How a mixer's projection becomes coefficients. Only a model that spells out mHC has constants of its own."""
+    """How a mixer's projection becomes coefficients."""
 
     streams: int = 4
     mixing: str = "sinkhorn"
     iterations: int = 20
     single_pass: bool = False
-    norm_eps: float = EPS
-    pre_eps: float = EPS
-    post_gain: float = 2.0
-    post_eps: float = 0.0
-    start_eps: float = EPS  # added to the matrix before the rounds
-    sum_eps: float = EPS  # added to each of their sums
-    transposed: bool = True  # res is the matrix's transpose
+    static: bool = False  # the logits are the bias alone
+    key: str = ""  # in ``mixings.by_key``: a registered mixing, or all of a model's own function
+
+    @property
+    def registered(self) -> Mixing | None:
+        return found if self.key and isinstance(found := mixings.by_key[self.key], Mixing) else None
+
+    @property
+    def own(self) -> Program | None:
+        """A model's own function. Its gates are whatever it hands on, and ``mixing`` speaks of the write before it."""
+        return found if self.key and isinstance(found := mixings.by_key[self.key], Program) else None
+
+    @property
+    def logits(self) -> int:
+        """Entries of a mixer's bias: pre, post, then those of the matrix."""
+        if (registered := self.registered) is not None:
+            return 2 * self.streams + registered.start.numel()
+        return 2 * self.streams + (math.factorial(self.streams) if self.mixing == "permutations" else self.entries)
 
     @property
     def rows(self) -> int:
-        """Rows of a mixer's weight: pre, post, then those of the matrix."""
-        n = self.streams
-        return 2 * n + (math.factorial(n) if self.mixing == "permutations" else self.entries)
+        """Those of a mixer's weight."""
+        return own.size("raw") if (own := self.own) else 0 if self.static else self.logits
 
     @property
     def entries(self) -> int:
@@ -51,8 +64,23 @@ class Rule(NamedTuple):
 
     @property
     def gates(self) -> int:
-        """Values per token that a read hands to its write."""
+        """Values per token that a write takes."""
         return self.streams * (1 + self.single_pass) + self.entries
+
+    @property
+    def next_gates(self) -> int:
+        """Those that a read hands on."""
+        return own.size("gates") if (own := self.own) else self.gates
+
+    @property
+    def statistics(self) -> int:
+        """Those that the backward keeps: the projection and the mean square, or else the weights of the read."""
+        return self.rows + 1 if self.rows else self.streams
+
+    def shapes(self, width: int) -> tuple[tuple[int, ...], ...]:
+        """Of a mixer's weight, bias and scale. Some may be empty."""
+        bias, scale = (own.size("bias"), own.size("scale")) if (own := self.own) else (self.logits, 3 * bool(self.rows))
+        return (self.rows, self.streams * width), (bias,), (scale,)
 
     @property
     def text(self) -> str:
@@ -67,7 +95,7 @@ class Rule(NamedTuple):
         return Rule(**{name: ast.literal_eval(value) for name, value in pairs})
 
 
-Round = Callable[[Tensor, Rule], Tensor]
+Round = Callable[[Tensor], Tensor]
 
 
 def coefficient_dtype(streams: torch.dtype) -> torch.dtype:
@@ -85,52 +113,66 @@ def permutation_matrices(n: int) -> Tensor:
     return torch.eye(n, device="cpu")[torch.tensor(list(itertools.permutations(range(n))), device="cpu")]
 
 
-def _normalised(matrix: Tensor, axis: int, rule: Rule) -> Tensor:
-    return matrix / (matrix.sum(axis, keepdim=True) + rule.sum_eps)
+def _normalised(matrix: Tensor, axis: int) -> Tensor:
+    return matrix / (matrix.sum(axis, keepdim=True) + EPS)
 
 
-def sinkhorn_round(matrix: Tensor, rule: Rule) -> Tensor:
+def sinkhorn_round(matrix: Tensor) -> Tensor:
     """Rows, then columns."""
-    return _normalised(_normalised(matrix, -1, rule), -2, rule)
+    return _normalised(_normalised(matrix, -1), -2)
 
 
 def sinkhorn(logits: Tensor, rule: Rule, one_round: Round = sinkhorn_round) -> Tensor:
     """A softmax is the first round's step over the rows."""
-    if rule.mixing == EXPONENTIAL:
-        matrix, rounds = logits.exp() + rule.start_eps, rule.iterations
-    else:
-        matrix, rounds = _normalised(logits.softmax(-1) + rule.start_eps, -2, rule), rule.iterations - 1
-    for _ in range(rounds):
-        matrix = one_round(matrix, rule)
+    matrix = _normalised(logits.softmax(-1) + EPS, -2)
+    for _ in range(rule.iterations - 1):
+        matrix = one_round(matrix)
     return matrix
 
 
-def project(streams: Tensor, weight: Tensor, rule: Rule) -> tuple[Tensor, Tensor]:
-    """The normalised projection ``z [..., rows]`` and the inverse RMS ``[..., 1]`` that scaled it."""
+def _matrix(logits: Tensor, rule: Rule, one_round: Round) -> Tensor:
+    """``M``, whose transpose is ``res``."""
+    if (registered := rule.registered) is not None:
+        return registered.matrix(logits)
+    if rule.mixing == "permutations":
+        logits = logits.softmax(-1) @ permutation_matrices(rule.streams).flatten(1).to(logits)
+    square = logits.unflatten(-1, (rule.streams, rule.streams))
+    return sinkhorn(square, rule, one_round) if rule.mixing == "sinkhorn" else square
+
+
+def static_mixer(bias: Tensor, rule: Rule, width: int) -> list[Tensor]:
+    """With the weight and scale that it lacks as empty tensors."""
+    weight, _, scale = rule.shapes(width)
+    return [bias.new_empty(weight), bias, bias.new_empty(scale)]
+
+
+def project(streams: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """The raw projection ``[..., rows]``, and the streams' mean square ``[..., 1]``."""
     flat = streams.flatten(-2).to(coefficient_dtype(streams.dtype))
-    inverse_rms = torch.rsqrt(flat.square().mean(-1, keepdim=True) + rule.norm_eps)
-    return (flat @ weight.to(flat.dtype).T) * inverse_rms, inverse_rms
+    return flat @ weight.to(flat.dtype).T, flat.square().mean(-1, keepdim=True)
 
 
 def coefficients(
-    z: Tensor, bias: Tensor, scale: Tensor, rule: Rule, one_round: Round = sinkhorn_round
+    raw: Tensor, mean_square: Tensor, bias: Tensor, scale: Tensor, rule: Rule, one_round: Round = sinkhorn_round
 ) -> tuple[Tensor, Tensor]:
-    """``pre [..., n]`` and the gates."""
-    n = rule.streams
-    sizes = (n, n, rule.rows - 2 * n)
-    if rule.mixing == "unconstrained":
-        z = z.tanh()
-    parts = zip(z.split(sizes, -1), scale.to(z.dtype), bias.to(z.dtype).split(sizes), strict=True)
-    pre, post, res = (part * factor + offset for part, factor, offset in parts)
+    """``pre [..., n]`` and the gates. Without rows they are computed once, for all tokens."""
+    n, tokens, bias, scale = rule.streams, raw.shape[:-1], bias.to(raw.dtype), scale.to(raw.dtype)
+    if (own := rule.own) is not None:
+        found = evaluate(own, {"raw": raw, "mean_square": mean_square, "bias": bias, "scale": scale})
+        gates = found.get("gates", bias[:0])
+        return found["pre"].expand(*tokens, n), (gates if rule.next_gates != 1 else gates[..., None]).expand(*tokens, -1)
+    sizes = (n, n, rule.logits - 2 * n)
+    pre, post, res = bias.split(sizes)
+    if rule.rows:
+        z = raw * torch.rsqrt(mean_square + EPS)
+        parts = (z.tanh() if rule.mixing == "unconstrained" else z).split(sizes, -1)
+        pre, post = parts[0] * scale[0] + pre, parts[1] * scale[1] + post
+        res = parts[2] * scale[2] + res if rule.entries else res
     if rule.mixing != "unconstrained":
-        pre, post = pre.sigmoid() + rule.pre_eps, rule.post_gain * post.sigmoid() + rule.post_eps
-    if rule.mixing == "permutations":
-        res = res.softmax(-1) @ permutation_matrices(n).flatten(1).to(z)
-    if rule.entries:
-        matrix = res.unflatten(-1, (n, n))
-        matrix = sinkhorn(matrix, rule, one_round) if rule.mixing in ("sinkhorn", EXPONENTIAL) else matrix
-        res = (matrix.mT if rule.transposed else matrix).flatten(-2)
-    return pre, torch.cat([post, res, pre] if rule.single_pass else [post, res], -1)
+        pre, post = pre.sigmoid() + EPS, 2 * post.sigmoid()
+    mixed = [_matrix(res, rule, one_round).mT.flatten(-2)] if rule.entries else []
+    gates = torch.cat([post, *mixed, *[pre] * rule.single_pass], -1)
+    return (pre, gates) if rule.rows else (pre.expand(*tokens, -1), gates.expand(*tokens, -1))
 
 
 def reading(pre: Tensor, used: Tensor | None, rule: Rule) -> Tensor:
@@ -152,7 +194,7 @@ def read(
     streams: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, rule: Rule, used: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """The next branch's input ``u [..., C]`` and the gates of the next write."""
-    pre, gates = coefficients(project(streams, weight, rule)[0], bias, scale, rule)
+    pre, gates = coefficients(*project(streams, weight), bias, scale, rule)
     return combine(streams, reading(pre, used, rule)), gates
 
 

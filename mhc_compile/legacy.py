@@ -22,6 +22,7 @@ from mhc_compile.model.wrappers import Handle, Wrapped
 from mhc_compile.optim import optimizers
 from mhc_compile.options import Architecture
 
+_NEW_RULE: Any = Rule.__new__
 _INNER = "_mhc_inner"  # release 0.1.0: for each wrapped method, the instance attribute that it replaced
 _upgraded: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # their adapters may not have claimed their mixers yet
 
@@ -137,7 +138,13 @@ def _lookup(path: str, name: str) -> Any:
     return _NAMES[path][name]
 
 
+def _new_rule(cls: type[Rule], *given: Any, **named: Any) -> Rule:
+    """Format 2's had eleven fields. Only the first four ever differed in a model's own."""
+    return _NEW_RULE(cls, *(given[:4] if len(given) == 11 else given), **named)
+
+
 def install() -> None:
+    Rule.__new__ = _new_rule  # type: ignore[assignment, method-assign]
     Plan.__setstate__ = _upgrade_plan  # type: ignore[attr-defined]
     for path in _NAMES:
         name = f"mhc_compile.{path}"

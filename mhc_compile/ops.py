@@ -26,6 +26,7 @@ from mhc_compile import definition, kernels
 from mhc_compile.compat import inductor, saved_tensors, subgraphs, tensors
 from mhc_compile.definition import Blend, Rule
 from mhc_compile.errors import MHCError
+from mhc_compile.gates import program
 from mhc_compile.kernels import reference, traced
 from mhc_compile.kernels.variants import Variant, uses_tf32
 
@@ -108,8 +109,8 @@ def _empty_forward(inputs: Sequence[Tensor], rule: str, path: str) -> list[Tenso
     return [
         *([streams.new_empty(streams.shape)] if inputs[4:] else []),
         streams.new_empty((*tokens, streams.shape[-1])),
-        streams.new_empty((*tokens, parsed.gates), dtype=dtype),
-        streams.new_empty((*tokens, parsed.rows + 1), dtype=dtype),
+        streams.new_empty((*tokens, parsed.next_gates), dtype=dtype),
+        streams.new_empty((*tokens, parsed.statistics), dtype=dtype),
     ]
 
 
@@ -229,7 +230,7 @@ def source_digest() -> str:
 
     The backend adds this to the key. Under any other, it goes into the graph as their ``digest``.
     """
-    files = __file__, definition.__file__, subgraphs.__file__, reference.__file__, traced.__file__
+    files = __file__, definition.__file__, program.__file__, subgraphs.__file__, reference.__file__, traced.__file__
     return hashlib.sha256(b"".join(Path(file).read_bytes() for file in files)).hexdigest()
 
 

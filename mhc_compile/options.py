@@ -2,13 +2,14 @@
 
 import difflib
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
 
 import torch
 
-from mhc_compile.definition import MIXINGS, Rule
+from mhc_compile import mixings
+from mhc_compile.definition import Rule
 from mhc_compile.errors import MHCError
 from mhc_compile.kernels import PATHS
 
@@ -39,12 +40,14 @@ class Architecture:
     include: tuple[str, ...] = ("*",)
     exclude: tuple[str, ...] = ()
     single_pass: bool = False
+    static: bool = False
 
     def __post_init__(self) -> None:
         _require_count("streams", self.streams, MAX_STREAMS)
-        _require_choice("mixing", self.mixing, MIXINGS)
+        _require_choice("mixing", self.mixing, mixings.names())
         _require_count("iterations", self.iterations, MAX_ITERATIONS)
-        _require("single_pass", self.single_pass, type(self.single_pass) is bool, "True or False")
+        for name in ("single_pass", "static"):
+            _require(name, getattr(self, name), type(getattr(self, name)) is bool, "True or False")
         fits = self.mixing != "permutations" or self.streams <= MAX_PERMUTED_STREAMS
         _require("streams", self.streams, fits, f'at most {MAX_PERMUTED_STREAMS} with mixing="permutations"')
         for name, default in (("include", ("*",)), ("exclude", ())):
@@ -56,7 +59,23 @@ class Architecture:
 
     @cached_property
     def rule(self) -> Rule:
-        return Rule(self.streams, self.mixing, self.iterations, self.single_pass)
+        """From its first use on it keeps a registered mixing, whatever is registered under that name later."""
+        is_registered = self.mixing not in mixings.BUILT_IN and self.streams > 1
+        key = mixings.of(self.mixing, self.streams).key if is_registered else ""
+        return Rule(self.streams, self.mixing, self.iterations, self.single_pass, self.static, key)
+
+    def stored(self) -> dict[str, Any]:
+        """A registered mixing is stored as its name, and its results on some fixed logits."""
+        registered = self.rule.registered
+        return asdict(self) | ({} if registered is None else {"fingerprint": registered.fingerprint})
+
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, Any]) -> "Architecture":
+        options = {item.name: stored[item.name] for item in fields(cls)}
+        if "fingerprint" in stored or options["mixing"] in mixings.names()[len(mixings.BUILT_IN) :]:
+            _require_count("streams", options["streams"], MAX_STREAMS)
+            mixings.require_unchanged(options["mixing"], options["streams"], stored["fingerprint"])
+        return cls(**options)
 
 
 @dataclass(frozen=True)

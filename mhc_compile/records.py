@@ -47,11 +47,12 @@ class Site(Add):
     mixer: str  # its state-dict keys, less _weight, _bias and _scale; if spelled, the module that computes its gates
     opening_mixer: str | None  # the same, where the chain opens here
     block: int | None  # None where the graph has no backward
+    static: bool = False
     spelled: bool = False  # the model's own code has this connection, which gets the kernels and no mixer
 
     @property
     def kind(self) -> str:
-        return f"{'single-pass, ' * self.single_pass}{self.mixing} mixing{', spelled out by the model' * self.spelled}"
+        return f"{'static, ' * self.static}{'single-pass, ' * self.single_pass}{self.mixing} mixing{', spelled out by the model' * self.spelled}"
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ class Run:
         """What the backward keeps beyond the plain model, in ``TOKENS`` and ``BLOCKS``."""
         n = self.rule.streams
         rows = n * BLOCKS - (n - 1 if self.opens else 0) + self.sites
-        coefficients = (self.rule.gates + self.rule.rows + 1) * max(4, self.itemsize)
+        coefficients = (self.rule.gates + self.rule.statistics) * max(4, self.itemsize)
         return TOKENS * (rows * self.width * self.itemsize + (self.sites + self.opens) * coefficients)
 
     @property
@@ -55,7 +55,7 @@ def block_lengths(run: Run, recompute: int | str) -> tuple[int, ...]:
 
 
 def forward_traffic(streams: int, single_pass: bool = False) -> int:
-    """The values per token and channel that Triton's forward moves at a site: a write, then a read."""
+    """The values per token and channel that Triton's forward moves at a site. A static one moves as single-pass."""
     return (2 * streams + 1) + (1 if single_pass else streams + 1)
 
 

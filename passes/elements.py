@@ -1,13 +1,14 @@
 """Read a graph backwards as arithmetic on one token's elements, whatever views and products spell it.
 
-Tokens must lead every tensor and keep their order. A token's elements are numbered as they would lie in a contiguous
-tensor, and so are all the elements of a parameter. Following such numbers through each op is exact.
+Elements are numbered as they would lie in a contiguous tensor. Following those of the first token through each op, with
+the distance from one token to the next, is exact. Tokens may lie on any axes, but must keep their order.
 """
 
 import math
 import operator
 import string
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,19 +16,23 @@ import torch
 from torch import fx
 
 from mhc_compile.compat import tensors
+from mhc_compile.gates import layouts
+from mhc_compile.gates.layouts import Factor, Factors
 from mhc_compile.passes import nodes
 from mhc_compile.passes.facts import Facts
 
 CASTS = frozenset(["to", "type", "type_as", "float", "double", "half", "bfloat16"])
 SUMS = frozenset(["sum", "mean", "matmul", "bmm", "mm", "linear", "einsum"])
+_NORMS = frozenset(["norm", "linalg_norm", "linalg_vector_norm"])
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
-_RESHAPES = frozenset(
+RESHAPES = frozenset(
     ["view", "reshape", "view_as", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous", "clone"]
 )
 _STRIDED = frozenset(
-    ["permute", "transpose", "t", "swapaxes", "movedim", "getitem", "select", "narrow", "expand", "broadcast_to"]
+    [*nodes.TRANSPOSITIONS, "getitem", "select", "narrow", "expand", "expand_as", "broadcast_to"]
 )
 _SPLITS = frozenset(["split", "chunk", "unbind", "tensor_split", "split_with_sizes"])
+_REORDERS = "it mixes or reorders tokens"
 
 
 class Miss(Exception):
@@ -35,14 +40,32 @@ class Miss(Exception):
 
 
 class Ref(NamedTuple):
-    """Some elements of a node that is no view. ``places`` holds their numbers, and may be broadcast."""
+    """Some elements of a node. ``places`` holds their numbers in the first token, and may be broadcast."""
 
     node: fx.Node
     places: np.ndarray
+    steps: tuple[int, ...]  # from one token to the next, along each token axis. All 0 if tokens share the elements.
     dtype: torch.dtype  # the narrowest that they had on their way
+    is_shared: bool = False  # something else uses the node, or a view on the way
 
-    def holds(self, node: fx.Node, index: np.ndarray) -> bool:
-        return self.node is node and same(self.places, index)
+
+@dataclass(frozen=True, eq=False)
+class Values:
+    """Elements of a node that each token has, numbered without regard to the other tokens."""
+
+    node: fx.Node
+    factors: Factors
+    index: np.ndarray
+    dtype: torch.dtype
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        return self.node, self.factors, self.index.shape, self.index.tobytes()
+
+    @property
+    def size(self) -> int:
+        """Of all the node's elements that one token has."""
+        return layouts.own_size(self.factors)
 
 
 class Sum(NamedTuple):
@@ -77,15 +100,20 @@ def sizes(node: fx.Node) -> tuple[int, ...]:
     return shape
 
 
-def count(shape: Sequence[Any]) -> Any:
-    return math.prod(map(tensors.expression, shape))
+def users(node: fx.Node) -> list[fx.Node]:
+    """Those that take more than its shape."""
+    return [user for user in node.users if user.op == "output" or nodes.carries_tensors(user)]
 
 
-def number(value: Any) -> float | None:
-    """The value of a scalar argument. A symbolic one is fixed by a guard."""
-    value = nodes.example(value) if isinstance(value, fx.Node) else value
-    is_number = isinstance(value, int | float | torch.SymFloat | torch.SymInt) and tensors.hint(value) is not None
-    return float(value) if is_number else None
+def is_copy(node: fx.Node) -> bool:
+    """Whether the node has the elements of its first argument, in their order, and at most rounds them."""
+    source, name = node.args[0] if node.args else None, op(node)
+    if not nodes.is_float(source) or not nodes.is_float(node) or nodes.device(source) != nodes.device(node):
+        return False
+    before, after = nodes.example(source).dtype, nodes.example(node).dtype
+    if name == "dropout":
+        return nodes.argument(node, "p", None, 1) == 0 or nodes.argument(node, "training", None, 2) is False
+    return before in _DTYPES and after in _DTYPES if name in CASTS else name in RESHAPES and before == after
 
 
 def _is_binary(node: fx.Node) -> bool:
@@ -109,6 +137,8 @@ def _hinted(value: Any) -> Any:
 
 
 def _call(node: fx.Node, first: Any) -> Any:
+    if op(node) == "expand_as":
+        return first.expand(sizes(node))
     rest, keywords = _hinted((node.args[1:], node.kwargs))
     function: Any = getattr(torch.Tensor, node.target) if isinstance(node.target, str) else node.target
     return function(first, *rest, **keywords)
@@ -119,8 +149,8 @@ def _labels(node: fx.Node) -> tuple[list[fx.Node], list[str], str]:
     name, letters = op(node), string.ascii_uppercase
     operands = [item for item in tensors.tree_leaves((node.args, node.kwargs)) if nodes.is_tensor(item)]
     ranks, rank = [len(sizes(item)) for item in operands], len(sizes(node))
-    if name in ("sum", "mean") and len(ranks) == 1:
-        dims = _hinted(nodes.argument(node, "dim", node.kwargs.get("axis"), 1))
+    if name in ("sum", "mean", *_NORMS) and len(ranks) == 1:
+        dims = _hinted(nodes.argument(node, "dim", node.kwargs.get("axis"), 1 + (name in _NORMS)))
         summed = {dim % max(ranks[0], 1) for dim in ([dims] if isinstance(dims, int) else dims or range(ranks[0]))}
         kept = ("_" * (rank == ranks[0]) if dim in summed else letters[dim] for dim in range(ranks[0]))
         return operands, [letters[: ranks[0]]], "".join(kept)
@@ -129,8 +159,8 @@ def _labels(node: fx.Node) -> tuple[list[fx.Node], list[str], str]:
         batch = string.digits
     elif name == "linear" and not node.kwargs.keys() - {"bias"} and ranks[1:2] == [2]:
         operands, ranks, terms, batch = operands[:2], ranks[:2], ["...k", "jk", "...j"], letters
-    elif name in ("matmul", "bmm", "mm") and not node.kwargs and len(ranks) == 2 <= min(ranks):
-        terms, batch = ["...ik", "...kj", "...ij"], letters
+    elif name in ("matmul", "bmm", "mm", "baddbmm") and not node.kwargs and min(ranks[-2:]) >= 2:
+        operands, ranks, terms, batch = operands[-2:], ranks[-2:], ["...ik", "...kj", "...ij"], letters
     else:
         raise Miss(f"this form of {name} is not known")
     spelled = [
@@ -138,6 +168,14 @@ def _labels(node: fx.Node) -> tuple[list[fx.Node], list[str], str]:
         for term, size in zip(terms, [*ranks, rank], strict=True)
     ]
     return operands, spelled[:-1], spelled[-1]
+
+
+def is_euclidean_norm(node: fx.Node) -> bool:
+    if (name := op(node)) not in _NORMS:
+        return False
+    order = nodes.argument(node, "p" if name == "norm" else "ord", None, 1)
+    dims = nodes.argument(node, "dim", None, 2)
+    return order in (None, "fro") or (order == 2 and (name != "linalg_norm" or isinstance(dims, int)))
 
 
 def summed_length(node: fx.Node) -> int:
@@ -155,63 +193,65 @@ def _summed(operands: Sequence[fx.Node], labels: Sequence[str], result: str) -> 
 
 
 class Elements:
-    """``seen`` gathers the ops that have been looked through."""
+    """``tokens`` are the sizes of the token axes, none of them 1. ``seen`` gathers the ops that were looked through."""
 
-    def __init__(self, facts: Facts, tokens: Any) -> None:
-        self.facts, self.tokens = facts, tokens
+    def __init__(self, facts: Facts, tokens: Sequence[int]) -> None:
+        self.facts, self.tokens = facts, tuple(tokens)
         self.seen: set[fx.Node] = set()
+        self.numbers: list[Any] = []  # the symbolic ones that were taken at their present values
 
     def is_static(self, ref: Ref) -> bool:
-        return ref.node in self.facts.static
+        return ref.node in self.facts.static and not any(ref.steps)
 
-    def _token_axes(self, node: fx.Node) -> int:
-        if node in self.facts.static:
-            return 0
-        shape = nodes.example(node).shape
-        found = next((end for end in range(len(shape) + 1) if count(shape[:end]) == self.tokens), None)
-        if found is None:
-            raise Miss("its tensors do not all start with the same token axes")
-        return found
+    def number(self, value: Any) -> float | None:
+        """The value of a scalar argument."""
+        value = nodes.example(value) if isinstance(value, fx.Node) else value
+        if not isinstance(value, int | float | torch.SymFloat | torch.SymInt) or (hint := tensors.hint(value)) is None:
+            return None
+        self.numbers += [] if hint is value else [value]
+        return float(hint)
 
-    def own_shape(self, node: fx.Node) -> tuple[int, ...]:
-        return sizes(node)[self._token_axes(node) :]
-
-    def size(self, node: fx.Node) -> int:
-        return math.prod(self.own_shape(node))
-
-    def whole(self, node: fx.Node, *shape: int) -> Ref:
-        if self.size(node) != math.prod(shape):
+    def whole(self, node: fx.Node, before: int = 1, axes: int | None = None) -> Ref:
+        """All of each token's elements. ``before`` of them lie outside the last ``axes`` token axes, by default all."""
+        total, tokens = math.prod(sizes(node)), math.prod(self.tokens)
+        if total % (tokens * before):
             raise Miss("a tensor has another size")
-        return Ref(node, np.arange(math.prod(shape)).reshape(shape), nodes.example(node).dtype)
+        split, after = len(self.tokens) - (len(self.tokens) if axes is None else axes), total // (tokens * before)
+        strides = _strides([*self.tokens[:split], before, *self.tokens[split:], after])
+        places = (np.arange(before)[:, None] * strides[split] + np.arange(after)).ravel()
+        return Ref(node, places, (*strides[:split], *strides[split + 1 : -1]), nodes.example(node).dtype)
+
+    def values(self, ref: Ref) -> Values:
+        outer, factors, index = math.prod(sizes(ref.node)), [], ref.places
+        for step, count in zip(ref.steps, self.tokens, strict=True) if any(ref.steps) else ():
+            if not step or outer % (step * count) or (index // step % count).any():
+                raise Miss(_REORDERS)
+            factors += [Factor(outer // (step * count), False), Factor(count, True)]
+            outer, index = step, index // (step * count) * step + index % step
+        return Values(ref.node, layouts.merged([*factors, Factor(outer, False)]), index, ref.dtype)
 
     def _follow(self, result: Ref, source: fx.Node, strides: Sequence[int], offset: Any = 0) -> Ref:
         """The source's elements, where a step along each of the result's axes moves by these strides."""
-        axes, shape = self._token_axes(result.node), sizes(result.node)
-        step = 0 if source in self.facts.static else self.size(source)
-        pairs = zip(shape[:axes], strides, _strides(shape[:axes]), strict=False)
-        if any(size != 1 and stride != step * wanted for size, stride, wanted in pairs):
-            raise Miss("it mixes or reorders tokens")
-        index = np.zeros((1,) * result.places.ndim, np.int64) + offset
-        for size, stride, own in zip(shape[axes:], strides[axes:], _strides(shape[axes:]), strict=True):
-            if own and stride:
-                index = index + result.places // own % size * stride
-        return Ref(source, index, nodes.example(source).dtype)
+        shape = sizes(result.node)
+        axes = [axis for axis in zip(shape, _strides(shape), strides, strict=True) if axis[1]]
+        places = np.zeros((1,) * result.places.ndim, np.int64) + offset
+        for size, own, stride in axes:
+            places = places + result.places // own % size * stride if stride else places
+        steps = tuple(step and _moved(step, count, axes) for step, count in zip(result.steps, self.tokens, strict=True))
+        found = Ref(source, places, steps, nodes.example(source).dtype, len(users(source)) > 1)
+        self.values(found)
+        return found
 
     def _through_view(self, ref: Ref) -> Ref | None:
         node, name = ref.node, op(ref.node)
         source: Any = node.args[0] if node.args else None
+        if is_copy(node):
+            return Ref(source, ref.places, ref.steps, nodes.example(source).dtype, len(users(source)) > 1)
         split = None
         if name == "getitem" and isinstance(source, fx.Node) and op(source) in _SPLITS and source.args:
             split, source = source, source.args[0]
-        if not nodes.is_float(source):
+        if not nodes.is_float(source) or (any(ref.steps) and nodes.elements(source) > nodes.elements(node)):
             return None
-        before, after = nodes.example(source), nodes.example(node)
-        if name in CASTS or name in _RESHAPES:
-            kept = before.dtype == after.dtype or (name in CASTS and before.dtype in _DTYPES and after.dtype in _DTYPES)
-            if not kept or nodes.device(source) != nodes.device(node):
-                return None
-            self.size(source)
-            return Ref(source, ref.places, before.dtype)
         if name not in _STRIDED and (name, node.args[1:]) not in (("getattr", ("T",)), ("getattr", ("mT",))):
             return None
         blank = torch.empty(sizes(source), device="meta")
@@ -232,7 +272,8 @@ class Elements:
             if earlier is None:
                 return ref
             self.seen.add(ref.node)
-            ref = earlier._replace(dtype=min(ref.dtype, earlier.dtype, key=operator.attrgetter("itemsize")))
+            dtype = min(ref.dtype, earlier.dtype, key=operator.attrgetter("itemsize"))
+            ref = earlier._replace(dtype=dtype, is_shared=ref.is_shared or earlier.is_shared)
 
     def operand(self, ref: Ref, source: Any) -> Ref:
         """The elements of a broadcast operand that these elements of the result come from."""
@@ -249,26 +290,17 @@ class Elements:
             return None
         return [self.operand(ref, item) for item in node.args]
 
-    def affine(self, ref: Ref, adds: bool = True) -> tuple[float, float, Ref]:
-        """The elements as ``gain·inner + offset``, for Python numbers."""
-        gain, offset = 1.0, 0.0
-        while (name := op(ref.node)) in ("mul", "div", *["add", "radd"] * adds) and _is_binary(ref.node):
-            first, second = ref.node.args
-            if name != "div" and not nodes.is_tensor(first):
-                first, second = second, first
-            if not nodes.is_tensor(first) or (value := number(second)) is None or (name, value) == ("div", 0):
-                break
-            if name in ("mul", "div"):
-                gain *= value if name == "mul" else 1 / value
-            else:
-                offset += gain * value
-            ref = self.operand(ref, first)
-        return gain, offset, ref
-
-    def sum(self, ref: Ref) -> Sum | None:
-        """A sum, a mean or a matrix product. A bias is left to the caller."""
-        if op(ref.node) not in SUMS:
+    def scaled(self, ref: Ref) -> tuple[float, Ref] | None:
+        """The elements as a Python number times others."""
+        if (name := op(ref.node)) not in ("mul", "div") or not _is_binary(ref.node):
             return None
+        first, second = ref.node.args if name == "div" or nodes.is_tensor(ref.node.args[0]) else ref.node.args[::-1]
+        if not nodes.is_tensor(first) or not (value := self.number(second)):
+            return None
+        return value if name == "mul" else 1 / value, self.operand(ref, first)
+
+    def sum(self, ref: Ref) -> Sum:
+        """What a sum, a mean, a norm or a matrix product adds up. A bias is left to the caller."""
         operands, labels, result = _labels(ref.node)
         summed, found = _summed(operands, labels, result), []
         length = math.prod(summed.values())
@@ -288,11 +320,23 @@ class Elements:
         """A sum of products of two tensors. A lone product is a sum of one."""
         if (both := self.pair(ref._replace(places=ref.places[..., None]), "mul")) is not None:
             return Sum(1, 1, both)
-        total = self.sum(ref)
-        if total is None or total.factor != 1 or has_bias(ref.node):
+        if op(ref.node) not in SUMS or (total := self.sum(ref)).factor != 1 or has_bias(ref.node):
             return None
         both = total.operands if len(total.operands) > 1 else self.pair(total.operands[0], "mul")
         return total._replace(operands=both) if both is not None and len(both) == 2 else None
+
+
+def _moved(step: int, count: int, axes: Sequence[tuple[int, int, int]]) -> int:
+    """A token axis's step in the source. Each of the result's ``axes`` has a size, a stride, and one in the source."""
+    first = expected = None
+    for size, own, stride in reversed(axes):
+        low, high = max(step, own), min(step * count, own * size)
+        if low < high:
+            moved = stride * (low // own)
+            if low % own or low % step or high % low or own * size % high or expected not in (None, moved):
+                raise Miss(_REORDERS)
+            first, expected = moved if first is None else first, moved * (high // low)
+    return first or 0
 
 
 def has_bias(node: fx.Node) -> bool:

@@ -17,7 +17,7 @@ LAYER = re.compile(
     r"(bi)?linear(_dynamic.*|_relu.*)?|.*(matmul|einsum|tensordot|attention|attn|lstm|gru|rnn|fft|pool).*|.*conv([123]d|_transpose.d|olution).*"
     r"|(b|add|badd|addb|_?grouped_|_?scaled_|_int_)?mm|(add)?mv"
 )
-_RANDOM = re.compile(r"rand.*|bernoulli|normal|uniform|multinomial|.*dropout.*|empty.*|new_empty")
+RANDOM = re.compile(r"rand.*|bernoulli|normal|uniform|multinomial|.*dropout.*|empty.*|new_empty")
 
 
 def follow_mutations(graph: fx.Graph) -> None:
@@ -96,7 +96,7 @@ class Facts:
         operands = [item for item in node.all_input_nodes if nodes.is_tensor(item) or item in self.inputs[node]]
         if nodes.name(node) in nodes.FIRST_ARGUMENT_ONLY:
             operands = operands[:1]
-        return self.static.issuperset(operands) and not _RANDOM.fullmatch(nodes.name(node))
+        return self.static.issuperset(operands) and not RANDOM.fullmatch(nodes.name(node))
 
     def _is_layer(self, node: fx.Node) -> bool:
         if LAYER.fullmatch(nodes.name(node)) or "layer" in node.meta:

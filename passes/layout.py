@@ -62,7 +62,7 @@ class Departure(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """The rewritten graph takes the original inputs, three tensors for each mixer, then streams and gates for each
+    """The rewritten graph takes the original inputs, the tensors of each mixer, then streams and gates for each
     arrival. It returns the original outputs, then streams and gates for each departure."""
 
     connections: tuple[Connection, ...] = ()
@@ -74,7 +74,7 @@ class Layout(NamedTuple):
     def split_inputs(self, inputs: Sequence[Item]) -> tuple[Sequence[Item], Sequence[Item], list[tuple[Item, Item]]]:
         """The original inputs, the mixers' tensors, and each arrival's pair."""
         rest, pairs = _split_pairs(inputs, len(self.arrivals))
-        own = len(rest) - 3 * len(self.mixers)
+        own = len(rest) - sum(map(len, self.mixers))
         return rest[:own], rest[own:], pairs
 
     def split_outputs(self, outputs: Sequence[Item]) -> tuple[Sequence[Item], list[tuple[Item, Item]]]:

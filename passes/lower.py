@@ -1,59 +1,102 @@
 """Put the mHC that a model spells out on our ops. Its parameters become the mixers, and stay where they are."""
 
 import itertools
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import fx
 from torch.fx.proxy import GraphAppendingTracer
 
 from mhc_compile import definition, kernels, ops
-from mhc_compile.compat import dynamo, tensors
-from mhc_compile.definition import Rule
+from mhc_compile.compat import tensors
+from mhc_compile.gates import layouts
+from mhc_compile.gates.layouts import Factors
 from mhc_compile.options import Tuning
 from mhc_compile.passes import nodes, regions
 from mhc_compile.passes.detect import Detection
-from mhc_compile.passes.elements import Ref, sizes
+from mhc_compile.passes.elements import Values, sizes
+from mhc_compile.passes.projections import Row
 from mhc_compile.passes.recompute import STEP, Scheduled
-from mhc_compile.passes.spelled import Read, Write
-from mhc_compile.passes.spelled_gates import Row
-from mhc_compile.passes.streams import laid_out, memory_order
+from mhc_compile.passes.spelled import Step
+from mhc_compile.passes.streams import Operand, laid_out, memory_order
 
 
 def lower(found: Detection, tuning: Tuning) -> fx.Graph:
     """A new flat graph, in which a read follows every write, ready to be fused with it."""
+    for step in found.spelled.steps:
+        _fix_numbers(step)
     return _Lowering(found, tuning).build()
+
+
+def _fix_numbers(step: Step) -> None:
+    """Guard on the symbolic numbers and sizes that the program was made for. Only the tokens may vary."""
+    tokens = nodes.example(step.streams.node).numel() // step.streams.size
+    for number in (number for search in step.searches for number in search.numbers):
+        float(number)
+    for node in step.parameters:
+        int(nodes.example(node).numel())
+    for node in (*(node for search in step.searches for node in search.seen), *(step.traced.values if step.traced else ())):
+        if nodes.is_tensor(node) and not nodes.elements(node) % tensors.hint(tokens) and (own := nodes.elements(node) // tensors.hint(tokens)):  # type: ignore[operator]
+            bool(nodes.example(node).numel() == tokens * own)
+
+
+def _pieces(node: fx.Node, factors: Factors) -> list[tuple[Any, bool]]:
+    """The node's axes cut where tokens meet their own elements: each size, and whether it is the tokens'."""
+    pieces = []
+    for size, axis in zip(nodes.example(node).shape, layouts.by_axis(factors, sizes(node)), strict=True):
+        is_alone = sum(item.is_token for item in axis) == 1
+        pieces += [(size // layouts.own_size(axis) if item.is_token and is_alone else item.size, item.is_token) for item in axis]
+    return pieces
+
+
+def _leads(factors: Factors) -> bool:
+    return not layouts.has_tokens(factors[1:])
+
+
+def by_token(value: Operand, values: Values, shape: Any = list) -> Operand:
+    """These values of their node's tensor as ``[tokens, *index.shape]``. Without tokens the first size is 1."""
+    index, size = values.index, values.size
+    if not _leads(values.factors):
+        pieces = _pieces(values.node, values.factors)
+        order = sorted(range(len(pieces)), key=lambda at: not pieces[at][1])
+        value = value.reshape(shape(size for size, _ in pieces)).permute(order)
+    value, whole = value.reshape(-1, size), np.arange(size)
+    if index.shape[1:] == (size,) and (index == whole).all():
+        return value.reshape(-1, 1, size).expand(-1, *index.shape)
+    if np.array_equal(index.ravel(), whole):
+        return value.reshape(-1, *index.shape)
+    if np.array_equal(index.T.ravel(), whole):
+        return value.reshape(-1, *index.T.shape).transpose(1, 2)
+    return value[:, index.ravel().tolist()].reshape(-1, *index.shape)
 
 
 class _Lowering:
     def __init__(self, found: Detection, tuning: Tuning) -> None:
-        self.found, self.tuning = found, tuning
+        self.found, self.tuning, steps = found, tuning, found.spelled.steps
         self.graph = fx.Graph()
         self.tracer = GraphAppendingTracer(self.graph)
         self.copies: dict[fx.Node, fx.Node] = {}
-        self.streams: dict[fx.Node, tuple[Any, torch.dtype]] = {}  # as [tokens, n, C]
-        self.results: dict[Read, tuple[Any, Any, Rule]] = {}  # the read and the gates
-        self.writes = {write.add: write for write in found.spelled.writes}
-        self.reads = {node: read for read in found.spelled.reads for node in read.results}
-        self.read_of = {read.streams.node: read for read in reversed(found.spelled.reads)}
-        self.write_with = {write.res: write for write in found.spelled.writes}
-        self.barriers = [  # a read must not move above a change of grad mode, or of a parameter
-            at
-            for node, at in found.facts.order.items()
-            if dynamo.sets_grad(node) is not None or nodes.mutated(node) in found.facts.static
-        ]
+        self.streams: dict[Any, tuple[Operand, torch.dtype]] = {}  # as [tokens, n, C], by the key of their values
+        self.results: dict[Step, list[Operand]] = {}  # the read and the gates
+        self.writes = {step.write.add: step for step in steps if step.write}
+        self.made_by = {node: step for step in steps for node in step.handed_on}
+        self.made_by |= {step.read.result.node: step for step in steps if step.read}
+        self.sources = {step.following: step for step in steps if step.following}
 
     def build(self) -> fx.Graph:
         removable = set()
         for node in self.found.graph.nodes:
             last = next(iter(reversed(self.graph.nodes)), None)
             if node in self.writes:
-                self.copies[node] = self._like(self._write(self.writes[node]), node, self.writes[node].streams.node)
-            elif node in self.reads:
-                read = self.reads[node]
-                self.copies[node] = self._like(self._result(read, node), node, read.streams.node)
+                self.copies[node] = self._write(self.writes[node])
+            elif node in self.found.spelled.dropped:
+                continue
+            elif node in self.made_by:
+                self.copies[node] = self._result(self.made_by[node], node)
             else:
                 self.copies[node] = self._copy(node)
             added = regions.label_since(self.graph, last, node)
@@ -70,135 +113,116 @@ class _Lowering:
         return self.graph.node_copy(node, self._node)
 
     def _node(self, node: fx.Node) -> fx.Node:
-        """A read moves up to the write before it, so what it computes from parameters may not be there yet."""
+        """A step runs with its write, so what it computes from parameters may not be there yet."""
         return self.copies.get(node) or self._copy(node)
 
-    def _value(self, node: fx.Node) -> Any:
+    def _value(self, node: fx.Node) -> Operand:
         return fx.Proxy(self._node(node), self.tracer)
 
-    def _like(self, value: Any, node: fx.Node, streams: fx.Node) -> fx.Node:
-        """The value with the node's shape, dtype and strides. Symbolic sizes are taken from the streams."""
+    def _shape(self, wanted: Any, like: fx.Node) -> list[Any]:
+        """Sizes for a reshape. Symbolic ones are taken from another tensor, or left to be inferred."""
+        known, shape = {tensors.expression(size): dim for dim, size in enumerate(nodes.example(like).shape)}, []
+        for size in wanted:
+            if isinstance(key := tensors.expression(size), int) or key.is_number:
+                shape.append(int(key))
+            elif key in known:
+                shape.append(self._value(like).size(known[key]))
+            else:
+                shape.append(int(size) if any(type(item) is int and item < 0 for item in shape) else -1)
+        return shape
+
+    def _by_token(self, values: Values, value: Operand = None) -> Operand:
+        value = self._value(values.node) if value is None else value
+        return by_token(value, values, lambda wanted: self._shape(wanted, values.node))
+
+    def _like(self, value: Operand, node: fx.Node, factors: Factors, streams: fx.Node) -> fx.Node:
+        """``[tokens, …]`` with the node's shape, dtype and strides."""
         example = nodes.example(node)
-        known = {tensors.expression(size): dim for dim, size in enumerate(nodes.example(streams).shape)}
-        shape = [tensors.expression(size) for size in example.shape]
-        unknown = [size for size in shape if size not in known and not isinstance(size, int) and not size.is_number]
-        if len(unknown) > 1:
-            value = value.reshape(fx.Proxy(self._copy(node), self.tracer).size())
-        else:
-            source = self._value(streams)
-            value = value.reshape(
-                [
-                    -1 if size in unknown else int(size) if size == hint else source.size(known[size])
-                    for size, hint in zip(shape, sizes(node), strict=True)
-                ]
-            )
-        value = laid_out(value.to(example.dtype), memory_order(example))
+        if not _leads(factors):
+            pieces = _pieces(node, factors)
+            order = sorted(range(len(pieces)), key=lambda at: not pieces[at][1])
+            value = value.reshape(self._shape((pieces[at][0] for at in order), streams)).permute(np.argsort(order).tolist())
+        value = value.reshape(self._shape(example.shape, streams)).to(example.dtype)
+        value = laid_out(value if example.requires_grad else value.detach(), memory_order(example))
         value.node.meta["example_value"] = example
         return value.node
 
-    def _streams(self, ref: Ref, dtype: torch.dtype | None = None) -> tuple[Any, torch.dtype]:
-        (n, width), wanted = ref.places.shape, self.tuning.stream_dtype or dtype
-        if ref.node not in self.streams:
-            own, value = wanted or ref.dtype, self._value(ref.node)
-            if ref.places[-1, 0]:
-                self.streams[ref.node] = value.to(own).reshape(-1, n, width), own
-            else:
-                self.streams[ref.node] = value.to(own).reshape(-1, 1, width).expand(-1, n, width), own
-        value, own = self.streams[ref.node]
+    def _streams(self, values: Values, dtype: torch.dtype | None = None) -> tuple[Operand, torch.dtype]:
+        wanted = self.tuning.stream_dtype or dtype
+        if values.key not in self.streams:
+            own = wanted or values.dtype
+            self.streams[values.key] = self._by_token(values, self._value(values.node).to(own)), own
+        value, own = self.streams[values.key]
         return (value, own) if wanted in (None, own) else (value.to(wanted), wanted)
 
-    def _matrix(self, rows: Sequence[Row | None], length: int, fill: float, like: dict[str, Any]) -> Any:
-        """These rows as one tensor. Where they are a whole parameter in order, that is used as it is."""
-        parts: list[Any] = []
-        starts = (row and row._replace(row=row.row - at) for at, row in enumerate(rows))  # equal along a run of rows
+    def _matrix(self, rows: Sequence[Row], length: int) -> list[Operand]:
+        """These rows, in as few pieces as they lie in."""
+        parts = []
+        starts = (row._replace(row=row.row - at) for at, row in enumerate(rows))  # equal along a run of rows
         for key, group in itertools.groupby(zip(starts, rows, strict=True), operator.itemgetter(0)):
-            run = [row for _, row in group]
-            if key is None or run[0] is None:
-                parts.append(self.tracer.create_proxy("call_function", torch.full, ((len(run), length), fill), like))
-                continue
-            whole = self._value(key.node)
+            run, whole = [row for _, row in group], self._value(key.node)
             whole = whole.reshape(length, -1).t() if key.across else whole.reshape(-1, length)
-            if len(run) == len(rows) and len(run) * length == nodes.example(key.node).numel():
-                return whole
-            parts.append(whole[run[0].row : run[0].row + len(run)].to(**like))
-        return torch.cat(parts)
+            is_all = len(run) * length == nodes.elements(key.node)
+            parts.append(whole if is_all else whole[run[0].row : run[0].row + len(run)])
+        return parts
 
-    def _mixer(self, read: Read | None, rule: Rule, width: int, like: dict[str, Any]) -> list[Any]:
-        """Rows that the model has no use for are zero."""
-        n, groups = rule.streams, [None] * 3
-        if read is not None:
-            groups = [read.pre.logits, *(part and part[1].logits for part in (read.post, read.matrix))]  # type: ignore[list-item]
-        weights, biases = list[Row | None](), list[Row | None]()
-        for logits, count in zip(groups, (n, n, rule.entries), strict=True):
-            weights += logits.weight if logits else [None] * count
-            biases += (logits and logits.bias) or [None] * count
-        weight = self._matrix(weights, n * width, 0, like)
-        if read is not None and (gain := read.pre.logits.gain) is not None:
-            weight = weight.to(**like) * self._matrix([gain], n * width, 1, like).to(**like)
-        scale = self._matrix([logits and logits.scale for logits in groups], 1, 1, like).reshape(-1)
-        if any(logits and logits.factor != 1 for logits in groups):
-            scale = torch.stack(
-                [scale[at].to(**like) * (logits.factor if logits else 1) for at, logits in enumerate(groups)]
-            )
-        return [weight, self._matrix(biases, 1, 0, like).reshape(-1), scale]
+    def _mixer(self, step: Step, like: dict[str, Any]) -> list[Operand]:
+        """Where a part is one parameter, that is used as it is."""
+        length, weights = step.streams.index.size, []
+        for projection in step.projections:
+            gains = [gain.to(**like) for row in projection.gains for gain in self._matrix([row], length)]
+            weights += [math.prod(gains, start=part) for part in self._matrix(projection.rows, length)]
+        flat = [self._value(node).reshape(-1) for node in step.parameters]
+        for at, node in enumerate(step.parameters):
+            if not nodes.is_float(node) or nodes.device(node) != like["device"]:
+                flat[at] = flat[at].to(**like)
 
-    def _read(self, read: Read | None, streams: tuple[Any, torch.dtype], rule: Rule, at: fx.Node) -> None:
-        """Without ``read`` it only completes a write, since no kernel does that alone."""
-        (values, dtype), device = streams, nodes.device(at)
-        width = int(nodes.example(at).shape[-1])  # a mixer has one width, so the graph must too
-        if read is not None and read.matrix is not None:
-            user = self.write_with.get(read.matrix[0])
-            rule = rule._replace(transposed=read.matrix[1].swapped != bool(user and user.res_transposed))
-        mixer = self._mixer(read, rule, width, {"dtype": definition.coefficient_dtype(dtype), "device": device})
-        arguments = (values, *mixer, rule.text, kernels.choose(self.tuning.kernels, device, dtype))
-        call = self.tracer.create_proxy("call_function", ops.read, arguments, {}, "mhc")
-        call.node.meta[STEP] = Scheduled(at, rule, self.tuning.recompute, dtype, width, nodes.example(at).shape[:-2])
-        if read is not None:
-            hidden, gates = (
+        def joined(parts: list[Operand], *shape: int) -> Operand:
+            if not parts:
+                return self.tracer.create_proxy("call_function", torch.empty, (shape,), like)
+            return parts[0] if len(parts) == 1 else torch.cat([part.to(**like) for part in parts])
+
+        return [joined(weights, 0, length), joined(flat[:1], 0), joined(flat[1:], 0)]
+
+    def _run(self, step: Step) -> list[Operand]:
+        """No kernel writes alone, so a step without a read gets one that nothing uses."""
+        if step not in self.results:
+            (values, dtype), rule, at = self._streams(step.streams), step.rule, step.streams.node
+            device, width = nodes.device(at), step.streams.index.shape[1]
+            mixer = self._mixer(step, {"dtype": definition.coefficient_dtype(dtype), "device": device})
+            arguments = (values, *mixer, rule.text, kernels.choose(self.tuning.kernels, device, dtype, rule))
+            call = self.tracer.create_proxy("call_function", ops.read, arguments, {}, "mhc")
+            tokens = [nodes.example(at).numel() // step.streams.size]
+            call.node.meta[STEP] = Scheduled(at, rule, self.tuning.recompute, dtype, width, tokens)
+            self.results[step] = [
                 self.tracer.create_proxy("call_function", operator.getitem, (call, index), {}, f"mhc_{part}")
                 for index, part in enumerate(("read", "gates"))
-            )
-            self.results[read] = hidden, gates, rule
+            ]
+        return self.results[step]
 
-    def _result(self, read: Read, node: fx.Node) -> Any:
-        if read not in self.results:
-            self._read(read, self._streams(read.streams), read.rule, read.node)
-        (hidden, gates, rule), n = self.results[read], read.n
-        if read.matrix is None or node is not read.matrix[0]:
-            return hidden if node is read.node else gates[:, :n]
-        matrix = gates[:, n:].reshape(-1, n, n)
-        return matrix if rule.transposed == read.matrix[1].swapped else matrix.transpose(1, 2)
+    def _result(self, step: Step, node: fx.Node) -> fx.Node:
+        hidden, gates = self._run(step)
+        if step.read is not None and node is step.read.result.node:
+            return self._like(hidden, node, step.read.result.factors, step.streams.node)
+        small, start = step.traced.values[node], step.handed_on[node]  # type: ignore[union-attr]
+        return self._like(gates[:, start : start + small.elements.size], node, small.factors, step.streams.node)
 
-    def _gates(self, write: Write, dtype: torch.dtype) -> Any:
-        """Those of the read that made them, or else a copy of the model's tensors, as after a graph break."""
-        read = self.reads.get(write.post)
-        if read is not None and read.post and read.results[1:] == [write.post, *filter(None, [write.res])]:
-            _, gates, rule = self.results[read]
-            oriented = read.matrix is None or rule.transposed == (read.matrix[1].swapped != write.res_transposed)
-            if oriented and bool(rule.entries) == (write.res is not None):
-                return gates
-        n, parts = write.n, [self._value(write.post).reshape(-1, write.n)]
-        if write.res is not None:
-            res = self._value(write.res).reshape(-1, n, n)
-            parts.append((res.transpose(1, 2) if write.res_transposed else res).reshape(-1, n * n))
-        return torch.cat([part.to(definition.coefficient_dtype(dtype)) for part in parts], 1)
-
-    def _may_move(self, read: Read, write: Write) -> bool:
-        """Whether the read can run with the write before it."""
-        order = self.found.facts.order
-        is_barred = any(order[write.add] < at < order[read.node] for at in self.barriers)
-        fits = (read.n, read.width) == (write.n, write.width) and (read.matrix is None or write.res is not None)
-        return fits and not is_barred
-
-    def _write(self, write: Write) -> Any:
-        values, dtype = self._streams(write.streams, write.dtype)
-        arguments = values, self._value(write.branch).reshape(-1, write.width), self._gates(write, dtype)
-        written = self.tracer.create_proxy("call_function", ops.write, arguments, {}, "mhc_streams")
-        self.streams[write.add] = written, dtype
-
-        read, mixes = self.read_of.get(write.add), write.res is not None
-        read = read if read is not None and self._may_move(read, write) else None
-        rule = read.rule if read else Rule(write.n, "identity", 1)
-        rule = rule._replace(mixing="sinkhorn") if mixes and not rule.entries else rule
-        self._read(read, (written, dtype), rule, write.add)
-        return written
+    def _write(self, step: Step) -> fx.Node:
+        write = step.write
+        assert write is not None
+        values, dtype = self._streams(write.streams, write.result.dtype)
+        tokens = values.size(0)
+        if (source := self.sources.get(step)) is not None:
+            gates = self._run(source)[1]
+            gates = gates if source.rule.next_gates == step.rule.gates else gates[:, : step.rule.gates]
+        else:
+            parts = (self._by_token(item).reshape(-1, item.index.size).expand(tokens, -1) for item in step.gates)
+            gates = torch.cat([part.to(definition.coefficient_dtype(dtype)) for part in parts], 1)
+        branch, *others = map(self._by_token, write.branches)
+        if others or not layouts.has_tokens(write.branches[0].factors):
+            branch = sum(others, branch).expand(tokens, -1)
+        written = self.tracer.create_proxy("call_function", ops.write, (values, branch, gates), {}, "mhc_streams")
+        self.streams[write.result.key] = written, dtype
+        self._run(step)
+        in_order = written if write.result.index[0, 1] == 1 else written.transpose(1, 2)
+        return self._like(in_order, write.add, write.result.factors, write.streams.node)

@@ -53,11 +53,16 @@ def schedule_recompute(graph: fx.Graph) -> list[Block]:
     for node in graph.find_nodes(op="call_function", target=ops.write_read):
         previous = producer(node.args[0])
         run = by_last.pop(previous, None)
-        if run is None or regions.of(previous) != regions.of(node):
+        if run is None or regions.of(previous) != regions.of(node) or _gates(previous) != _gates(node):
             runs.append(run := [])
         run.append(node)
         by_last[node] = run
     return [block for run in runs for block in _schedule(run)]
+
+
+def _gates(node: fx.Node) -> tuple[int, bool]:
+    """All the writes of a block lay out their gates alike."""
+    return node.meta[STEP].rule.entries, node.meta[STEP].rule.single_pass
 
 
 def _schedule(run: list[fx.Node]) -> list[Block]:

@@ -9,7 +9,7 @@ import torch
 from torch import fx
 from torch.fx.proxy import GraphAppendingTracer
 
-from mhc_compile import kernels, ops
+from mhc_compile import definition, kernels, ops
 from mhc_compile.compat import dynamo
 from mhc_compile.passes import nodes, regions, trunk
 from mhc_compile.passes.detect import Detection
@@ -52,8 +52,9 @@ class Rewriter(SiteBuilder):
     def build(self) -> fx.Graph:
         inputs = self.found.graph.find_nodes(op="placeholder")
         self.copies = {node: self.graph.node_copy(node) for node in inputs}
-        for name in self.names:
-            self.mixers.append([self._input(f"{name}_{part}") for part in ("weight", "bias", "scale")])
+        for name, specs in zip(self.names, self.layout.mixers, strict=True):
+            parts = ("weight", "bias", "scale") if len(specs) > 1 else ("bias",)
+            self.mixers.append([self._input(f"{name}_{part}") for part in parts])
         for arrival in self.layout.arrivals:
             node, spec = inputs[arrival.input], arrival.streams
             values, gates = self._input(f"{node.name}_streams"), self._input(f"{node.name}_gates")
@@ -130,11 +131,9 @@ class Rewriter(SiteBuilder):
         example = nodes.example(connection.add)
         tokens = list(example.shape)
         width = int(tokens.pop(connection.axis))  # a mixer has one width, so the graph must too
-        rule, path = (
-            connection.rule,
-            kernels.choose(connection.tuning.kernels, example.device, connection.stream_dtype(example)),
-        )
-        arguments = (values, *self.mixers[mixer], rule.text, path)
+        rule, parts = connection.rule, self.mixers[mixer]
+        path = kernels.choose(connection.tuning.kernels, example.device, connection.stream_dtype(example), rule)
+        arguments = (values, *(definition.static_mixer(parts[0], rule, width) if rule.static else parts), rule.text, path)
         name = self.names[mixer]
         call = self.tracer.create_proxy("call_function", ops.read, arguments, {}, name)
         call.node.meta["mhc_site"] = (connection, example)

@@ -1,274 +1,267 @@
-"""Find the mHC that a model spells out in its own code: the reads with their coefficients, and the writes."""
+"""Find the mHC that a model spells out in its own code, and cut it into the kernels' steps.
+
+A step is what happens around one set of streams: the write that makes them, their projection, and their read. Whatever
+the model computes from the projection becomes the step's program, and what other code needs of that is handed on.
+"""
 
 import contextlib
-import heapq
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
-import torch
 from torch import fx
 
-from mhc_compile.compat import tensors
+from mhc_compile import mixings
 from mhc_compile.definition import Rule
-from mhc_compile.options import MAX_STREAMS
-from mhc_compile.passes import nodes, widened
-from mhc_compile.passes.elements import CASTS, SUMS, Elements, Miss, Ref, count, op, same, sizes, summed_length
-from mhc_compile.passes.facts import Facts
-from mhc_compile.passes.spelled_gates import Gate, Gates, Logits, Matrix
-
-Found = TypeVar("Found")
-
-
-@dataclass(eq=False)
-class Read:
-    """``node`` is ``Σᵢ preᵢ·Xᵢ``. A readout has no ``post``, and identity mixing no ``matrix``."""
-
-    node: fx.Node
-    streams: Ref
-    n: int
-    width: int
-    pre: Gate
-    post: tuple[fx.Node, Gate] | None = None
-    matrix: tuple[fx.Node, Matrix] | None = None
-
-    @property
-    def logits(self) -> list[Logits]:
-        return [self.pre.logits, *(part[1].logits for part in (self.post, self.matrix) if part)]
-
-    @property
-    def results(self) -> list[fx.Node]:
-        return [self.node, *(part[0] for part in (self.post, self.matrix) if part)]
-
-    @property
-    def rule(self) -> Rule:
-        rule = Rule(self.n, "identity", 1, norm_eps=self.pre.logits.eps, pre_eps=self.pre.eps)
-        if self.post:
-            rule = rule._replace(post_gain=self.post[1].gain, post_eps=self.post[1].eps)
-        if self.matrix:
-            own = self.matrix[1]
-            rule = rule._replace(
-                mixing=own.mixing, iterations=own.iterations, start_eps=own.start_eps, sum_eps=own.sum_eps
-            )
-        return rule
+from mhc_compile.gates.builder import Builder, Elements, require_short
+from mhc_compile.gates.program import Program, Unsupported
+from mhc_compile.gates.tracing import Small
+from mhc_compile.passes import nodes, wide, widened
+from mhc_compile.passes.elements import SUMS, Miss, Values, is_copy, op
+from mhc_compile.passes.facts import RANDOM, Facts
+from mhc_compile.passes.projections import FUNCTION, Projection, Traced
+from mhc_compile.passes.wide import Read, Write
 
 
 @dataclass(eq=False)
-class Write:
-    """``add`` is ``Σⱼ resᵢⱼ·Xⱼ + postᵢ·y``. With ``res_transposed``, its node holds ``res`` column by column."""
+class Step:
+    streams: Values
+    write: Write | None = None
+    read: Read | None = None
+    traced: Traced | None = None
+    following: "Step | None" = None  # the step whose write takes this one's first gates as they are
+    handed_on: dict[fx.Node, int] = field(default_factory=dict)  # where each node's values start among the gates
+    projections: list[Projection] = field(default_factory=list)
+    parameters: list[fx.Node] = field(default_factory=list)  # the first is the mixer's bias, and the others its scale
+    rule: Rule = field(default=Rule())
 
-    add: fx.Node
-    streams: Ref
-    n: int
-    width: int
-    branch: fx.Node
-    post: fx.Node
-    res: fx.Node | None
-    res_transposed: bool
-    dtype: torch.dtype  # that the model keeps the result in
+    @property
+    def is_single_pass(self) -> bool:
+        return self.read is not None and (self.traced is None or self.traced.of(self.read.pre) is None)
+
+    @property
+    def gates(self) -> list[Values]:
+        """Those that the write takes."""
+        return [*(self.write.gates if self.write else ()), *([self.read.pre] if self.read and self.is_single_pass else ())]
+
+    @property
+    def searches(self) -> list[Any]:
+        """The ``Elements`` that found its parts."""
+        return [part.elements for part in (self.write, self.read, self.traced) if part is not None]
 
 
 @dataclass
 class Spelled:
-    reads: list[Read] = field(default_factory=list)
-    writes: list[Write] = field(default_factory=list)  # those beside a read
-    missed: dict[fx.Node, str] = field(default_factory=dict)  # writes that stay as they are, and why
+    steps: list[Step] = field(default_factory=list)
+    reads: list[Read] = field(default_factory=list)  # those that stay unfused too
+    missed: dict[fx.Node, str] = field(default_factory=dict)  # what stays as it is, and why
     replaced: set[fx.Node] = field(default_factory=set)  # the ops that the kernels stand in for
+    dropped: set[fx.Node] = field(default_factory=set)  # those that nothing needs then
+    causes: dict[fx.Node, str] = field(default_factory=dict)  # why each other add is no write
+    is_certain: bool = False  # otherwise its writes might be an ordinary model's masks
+
+    @property
+    def writes(self) -> list[Write]:
+        return [step.write for step in self.steps if step.write]
 
     @property
     def is_present(self) -> bool:
-        return bool(self.writes or self.missed or any(read.post for read in self.reads))
+        return self.is_certain or bool(self.missed)
+
+    @property
+    def parameters(self) -> list[fx.Node]:
+        """The graph inputs that the gates are computed with."""
+        found = [row.node for step in self.steps for item in step.projections for row in (*item.rows, *item.gains)]
+        found += [node for step in self.steps for node in (*step.parameters, *(item.node for item in step.gates))]
+        return found
 
 
 def find(graph: fx.Graph, facts: Facts) -> Spelled:
-    found, misses = Spelled(), dict[fx.Node, str]()
+    found = Spelled()
     for node in graph.nodes:
         if op(node) in SUMS and node not in facts.static and nodes.is_float(node):
             with contextlib.suppress(Miss):
-                _find_read(node, facts, found, misses)
-    read_from = {read.streams.node for read in found.reads}
-    for node in graph.nodes if found.reads or misses else ():
-        if op(node) == "add" and node not in facts.static and nodes.is_float(node):
-            with contextlib.suppress(Miss):
-                elements = Elements(facts, count(nodes.example(node).shape[:-2]))
-                write = _write(node, elements)
-                if write.streams.node in misses and write.streams.node not in read_from:
-                    if widened.is_fixed_by_a_parameter(write.post, write.n, facts):
-                        found.missed[node] = misses[write.streams.node]
-                elif write.streams.node in read_from or node in read_from:
-                    found.missed[node] = _obstacle(elements, write.streams.node, write.branch)
-                    if not found.missed[node]:
-                        del found.missed[node]
-                        found.writes.append(write)
-                        found.replaced |= elements.seen
-    found.missed = {node: f"it is mHC that stays unfused, because {why}" for node, why in found.missed.items()}
+                found.reads.append(wide.find_read(node, facts))
+    steps = _steps(list(_writes(graph, facts, found))[::-1], found, facts)
+    while (spoiled := _assemble(steps, found, graph, facts)) is not None:
+        spoiled.traced = None
+        spoiled.read = spoiled.read if spoiled.write and _is_given(spoiled.read, spoiled.write, facts) else None
     return found
 
 
-def _streams(ref: Ref, elements: Elements, n: int, width: int) -> Ref | None:
-    """The ref with places ``[n, C]``, if it is all of a token's streams, or n copies of one row."""
-    if elements.is_static(ref) or (size := elements.size(ref.node)) not in (width, n * width):
-        return None
-    whole = np.arange(size).reshape(-1, width)
-    return ref._replace(places=np.broadcast_to(whole, (n, width))) if same(ref.places, whole) else None
-
-
-def _find_read(node: fx.Node, facts: Facts, found: Spelled, misses: dict[fx.Node, str]) -> None:
-    """``misses`` gets the streams of a weighted sum whose weights are not mHC's."""
-    n = summed_length(node)
-    if not 2 <= n <= MAX_STREAMS or not sizes(node) or not (width := sizes(node)[-1]):
-        return
-    elements = Elements(facts, count(nodes.example(node).shape[:-1]))
-    total = elements.products(elements.whole(node, width))
-    for pre, values in (total.operands, total.operands[::-1]) if total else ():
-        streams = _streams(values._replace(places=values.places.T), elements, n, width)
-        if streams is None or not same(pre.places, pre.places[:1]) or pre.places.shape[-1] != n:
+def _writes(graph: fx.Graph, facts: Facts, found: Spelled) -> Iterator[Write]:
+    """The last first, so that a sum is met before its parts."""
+    inside = set[fx.Node]()
+    for add in reversed(graph.nodes):
+        if op(add) not in wide.ADDS or add in inside or add in facts.static or not nodes.is_float(add):
             continue
         try:
-            read = _read(node, streams, pre._replace(places=pre.places[0]), elements)
+            write = wide.find_write(add, facts)
+            operands = (item.node for item in (write.streams, *write.branches, *write.gates))
+            if cause := wide.obstacle(facts, write.elements.seen, *operands):
+                raise Miss(cause)
         except Miss as miss:
-            misses.setdefault(streams.node, str(miss))
+            if any(_closes(add, read, facts) for read in found.reads):
+                found.missed[add] = f"it is mHC that stays unfused, because {miss}"
+                inside.update(wide.summands(add))
+            found.causes[add] = str(miss)
         else:
-            found.reads.append(read)
-            found.replaced |= elements.seen
-        return
+            inside |= write.elements.seen
+            yield write
 
 
-def _read(node: fx.Node, streams: Ref, pre: Ref, elements: Elements) -> Read:
-    n, width = streams.places.shape
-    gates, reasons = Gates(elements, streams, n, width), list[str]()
-    read = Read(node, streams, n, width, gates.gate(pre, "pre"))
-    if read.pre.gain != 1:
-        raise Miss("pre is a multiple of a sigmoid")
-
-    def last(candidates: Iterable[fx.Node], match: Callable[[fx.Node], Found]) -> tuple[fx.Node, Found] | None:
-        for candidate in candidates:
-            before = set(elements.seen)
-            try:
-                return candidate, match(candidate)
-            except Miss as miss:
-                elements.seen = before
-                reasons.append(str(miss))
-        return None
-
-    derived = _derived(streams.node, node, elements.facts)
-
-    def of_size(size: int, *names: str) -> list[fx.Node]:
-        named = (item for item in reversed(derived) if op(item) in names and item not in elements.seen)
-        return [item for item in named if count(nodes.example(item).shape) == elements.tokens * size]
-
-    read.matrix = last(of_size(n * n, "div")[:2], lambda item: gates.matrix(elements.whole(item, n, n)))
-    posts = of_size(n, "sigmoid", "mul", "add", "div")
-    posts = [item for item in posts if _ends_in_sigmoid(item)]
-    read.post = last(posts, lambda item: gates.gate(elements.whole(item, n), "post"))
-    if len({(logits.eps, logits.gain) for logits in read.logits}) > 1:
-        raise Miss("its coefficients have norms of their own")
-    if (extra := _left_over(read, derived, elements)) is not None:
-        raise Miss(next(iter(reasons), f"its projection also feeds {_next_op(extra) or 'later code'}"))
-    parameters = [
-        row.node for item in read.logits for row in (*item.weight, *(item.bias or ()), item.scale, item.gain) if row
-    ]
-    if obstacle := _obstacle(elements, streams.node, *set(parameters)):
-        raise Miss(obstacle)
-    return read
+def _closes(add: fx.Node, read: Read, facts: Facts) -> bool:
+    """Whether an add has an outer product and the read's streams, and a layer with weights lies between the two."""
+    order, n = facts.order, len(read.streams.index)
+    if order[add] < order[read.result.node] or nodes.elements(add) != nodes.elements(read.result.node) * n:
+        return False
+    near = _ancestors([add], lambda node: nodes.elements(node) >= nodes.elements(add) and node not in facts.static, 32)
+    if read.streams.node not in near or widened.stream_count([add], facts) != n:
+        return False
+    between = _ancestors([add], lambda node: order[node] > order[read.result.node])
+    return read.result.node in between and any(node in facts.layers and facts.weights(node) for node in between)
 
 
-def _next_op(node: fx.Node) -> str:
-    """The first op from here on that does more than view, scale or shift."""
-    while op(node) in ("mul", "add", *CASTS, *nodes.VIEWS) and op(node) != "detach" and node.users:
-        node = next(iter(node.users))
-    return op(node)
+def _ancestors(ends: Iterable[fx.Node], goes_on: Any, most: float = np.inf) -> dict[fx.Node, None]:
+    found = dict.fromkeys(ends)
+    for node in (pending := list(found)):
+        inputs = node.all_input_nodes if (not nodes.is_tensor(node) or goes_on(node)) and len(found) < most else ()
+        pending += [item for item in inputs if item not in found and nodes.carries_tensors(item)]
+        found.update(dict.fromkeys(pending[len(found) :]))
+    return found
 
 
-def _ends_in_sigmoid(node: fx.Node) -> bool:
-    while op(node) in ("mul", "add", "div", *CASTS, *nodes.VIEWS) and len(inputs := nodes.value_inputs(node)) == 1:
-        node = inputs[0]
-    return op(node) == "sigmoid"
+def _is_given(read: Read | None, write: Write, facts: Facts) -> bool:
+    """Whether the read's weights are known before the write, so that the two can run in a single pass."""
+    if read is None or wide.obstacle(facts, {*read.elements.seen, write.add}, read.pre.node):
+        return False
+    return facts.order[read.pre.node] < facts.order[write.add]
 
 
-def _derived(streams: fx.Node, read: fx.Node, facts: Facts) -> list[fx.Node]:
-    """What is computed from the streams and parameters alone, short of their read, in order."""
-    found, waiting = {streams: None}, [(facts.order[user], user) for user in streams.users]
-    heapq.heapify(waiting)
-    while waiting:
-        node = heapq.heappop(waiting)[1]
-        inputs = [item for item in facts.inputs[node] if item not in facts.static]
-        is_value = nodes.is_float(node) or nodes.holds_tensors(node)
-        if node is not read and node not in found and is_value and inputs and found.keys() >= {*inputs}:
-            found[node] = None
-            for user in node.users:
-                heapq.heappush(waiting, (facts.order[user], user))
-    return list(found)[1:]
+def _steps(writes: list[Write], found: Spelled, facts: Facts) -> list[Step]:
+    parts: list[Any] = [*writes, *found.reads]
+    known = [*((write.result, write) for write in writes), *((part.streams, part) for part in parts)]
+    made, reads, traces = {write.result.key: write for write in writes}, dict[Any, list[Read]](), dict[Any, Traced]()
+    for read in found.reads:
+        reads.setdefault(read.streams.key, []).append(read)
+    for streams, part in known:
+        if streams.key not in traces:
+            traces[streams.key] = Traced(streams, part.elements.tokens, facts)
+
+    def is_connection(write: Write) -> bool:
+        """And not, say, the update of a recurrent state."""
+        traced, own = traces[write.streams.key], reads.get(write.streams.key, ())
+        is_projected = bool(traced.projections) and traced.of(write.post) is not None
+        return is_projected or any(_closes(write.add, read, facts) for read in own)
+
+    certain = set(filter(is_connection, writes))
+    found.is_certain, steps = bool(certain), []
+    for key, traced in traces.items():
+        write, own = made.get(key), reads.get(key, [])
+        is_beside = traced.projections and traced.first is not None
+        write = write if write and (write in certain or write.post.node.op == "placeholder" or is_beside) else None
+        step = Step(traced.streams, write)
+        if is_beside:
+            if write and wide.obstacle(facts, {write.add, traced.first}):  # type: ignore[arg-type]
+                steps.append(step)
+                step = Step(traced.streams)
+            free = (read for read in own if not wide.obstacle(facts, {*read.elements.seen, traced.first}))  # type: ignore[arg-type]
+            step.traced, step.read = traced, next((read for read in free if traced.of(read.pre) is not None), None)
+        if step.write and step.read is None:
+            step.read = next((read for read in own if _is_given(read, step.write, facts)), None)
+        steps.append(step)
+    for write in sorted(certain, key=lambda write: facts.order[write.add]):
+        gates = [*write.gates, *(read.pre for read in reads.get(write.streams.key, ()))]
+        found.missed |= _lacking(gates, traces[write.streams.key], facts)
+    return sorted(steps, key=lambda step: facts.order[step.streams.node])
 
 
-def _left_over(read: Read, derived: list[fx.Node], elements: Elements) -> fx.Node | None:
-    """An op that would keep a projection of the streams alive beside the kernel's."""
-    facts, inner = elements.facts, {logits.product for logits in read.logits}
-    for node in derived:
-        is_projection = op(node) in SUMS and not facts.static.isdisjoint(facts.inputs[node])
-        if is_projection and node not in inner and summed_length(node) == read.n * read.width:
-            return node
-        if node in elements.seen and node not in read.results and not inner.isdisjoint(facts.inputs[node]):
-            inner.add(node)
-    users = (user for node in inner for user in node.users if user not in elements.seen)
-    used = (user for user in users if user.op == "output" or (nodes.is_tensor(user) and user.users))
-    return min(used, key=facts.order.__getitem__, default=None)
+def _lacking(gates: list[Values], traced: Traced, facts: Facts) -> dict[fx.Node, str]:
+    """The first op on the way to each of these gates that the program does not have."""
+    floor = facts.order[traced.streams.node]
+    before = _ancestors((item.node for item in gates), lambda node: node not in traced.values and facts.order[node] > floor)
+    stops = sorted((node for node in before if node in traced.blocked), key=facts.order.__getitem__)
+    text = "its gates use {}, from which no kernel can be generated. Inductor runs that part, and the write is fused"
+    return {node: text.format(traced.blocked[node]) for node in stops[:1] if traced.blocked[node] != FUNCTION}
 
 
-def _obstacle(elements: Elements, *inputs: fx.Node) -> str:
-    facts, touched = elements.facts, [node for node in (*elements.seen, *inputs) if nodes.is_tensor(node)]
-    if any(facts.edited(node, node, None) for node in touched):
-        return "one of its tensors is edited in place"
-    if any(nodes.name(item) == "register_hook" for node in touched for item in (node, *node.users)):
-        return "one of its tensors has a gradient hook"
-    if len({node in facts.without_gradients for node in elements.seen}) > 1:
-        return "part of it runs without gradients"
-    if not all(tensors.is_ordinary(nodes.example(node)) for node in touched):
-        return "its tensors are sparse, sharded, or under a function transform"
-    return ""
+def _assemble(steps: list[Step], found: Spelled, graph: fx.Graph, facts: Facts) -> Step | None:
+    """Give each step its program. Returns a step whose projection must be left to the model instead, if there is one."""
+    owners = {node: step for step in steps if step.traced for node in step.traced.values}
+    writes = {step.write.add for step in steps if step.write}
+    for step in steps:
+        step.following, step.handed_on = None, {}
+    for step in steps:
+        source = owners.get(step.write.post.node) if step.write else None
+        if source and source.traced and not source.following and all(source.traced.of(item) is not None for item in step.gates):
+            source.following = None if wide.obstacle(facts, {step.write.add, source.traced.first}) else step  # type: ignore[arg-type, union-attr]
+    needed = _needed(steps, owners, graph)
+    for step in steps:
+        if not _make_program(step, [node for node in step.traced.values if node in needed] if step.traced else []):
+            return step
+    found.steps = [step for step in steps if step.write or step.traced]
+    found.is_certain |= any(step.read and step.traced and step.rule.next_gates >= step.rule.streams for step in steps)
+    found.replaced = {*owners, *writes, *(node for step in found.steps for part in step.searches for node in part.seen)}
+    for node in graph.nodes:
+        if node not in needed and (node in found.replaced or not found.dropped.isdisjoint(node.all_input_nodes)):
+            found.dropped.add(node)
+    return None
 
 
-def _write(add: fx.Node, elements: Elements) -> Write:
-    if len(sizes(add)) < 3 or not 2 <= sizes(add)[-2] <= MAX_STREAMS:
-        raise Miss("it has no streams")
-    n, width = sizes(add)[-2:]
-    stream, channel = np.arange(n), np.arange(width)
-    both = elements.pair(elements.whole(add, n, width), "add") or []
-
-    def either_way(pair: list[Ref]) -> list[Any]:
-        return [pair, pair[::-1]] if pair else []
-
-    def is_own(ref: Ref, index: np.ndarray) -> bool:
-        return not elements.is_static(ref) and elements.size(ref.node) == index.size and same(ref.places, index)
-
-    def mixed(ref: Ref) -> tuple[Ref | None, fx.Node | None, bool]:
-        before = set(elements.seen)
-        with contextlib.suppress(Miss):
-            total, square = elements.products(ref), np.arange(n * n).reshape(n, n)
-            for res, values in either_way(total.operands if total and total.length == n else []):
-                rows = values._replace(places=values.places[0].T)
-                streams = _streams(rows, elements, n, width) if same(values.places, values.places[:1]) else None
-                for transposed in (False, True):
-                    if streams is not None and is_own(res, (square.T if transposed else square)[:, None]):
-                        return streams, res.node, transposed
-        elements.seen = before
-        return _streams(ref, elements, n, width), None, False
-
-    for outer, rest in either_way(both):
-        before = set(elements.seen)
-        is_outer = op(outer.node) == "mul" or (op(outer.node) in SUMS and summed_length(outer.node) == 1)
-        total = elements.products(outer) if is_outer else None
-        for post, branch in either_way(total.operands if total else []):
-            if is_own(post, stream[:, None, None]) and is_own(branch, channel[:, None]):
-                streams, res, transposed = mixed(rest)
-                if streams is not None:
-                    return Write(add, streams, n, width, branch.node, post.node, res, transposed, _kept_dtype(add))
-        elements.seen = before
-    raise Miss("it is no write")
+def _needed(steps: list[Step], owners: dict[fx.Node, Step], graph: fx.Graph) -> set[fx.Node]:
+    """The nodes whose values something takes, once the steps stand in for their parts."""
+    takes: dict[fx.Node, list[fx.Node]] = {}
+    direct = {step.following for step in steps}
+    for step in steps:
+        if step.write:
+            inputs = (step.write.streams, *step.write.branches, *(() if step in direct else step.gates))
+            takes[step.write.add] = [item.node for item in inputs]
+        if step.read:
+            takes[step.read.result.node] = []
+    needed = {step.streams.node for step in steps if step.write or step.traced}
+    for node in reversed(graph.nodes):
+        is_pure = op(node) and nodes.example(node) is not None and (is_copy(node) or not RANDOM.fullmatch(op(node)))
+        if node in needed or not (is_pure or node in owners):
+            needed.add(node)
+            is_handed_on = node in owners and nodes.is_tensor(node)
+            needed.update(takes.get(node, () if is_handed_on else node.all_input_nodes))
+    return needed
 
 
-def _kept_dtype(add: fx.Node) -> torch.dtype:
-    (user, *others), dtype = add.users or [add], nodes.example(add).dtype
-    narrows = not others and op(user) in CASTS and nodes.is_float(user) and user.args[0] is add
-    return nodes.example(user).dtype if narrows and 2 <= nodes.example(user).itemsize < dtype.itemsize else dtype
+def _make_program(step: Step, needed: list[fx.Node]) -> bool:
+    """False if the step's projection is of no use, or its program too long."""
+    n, traced, builder = len(step.streams.index), step.traced, Builder()
+    mixes = (step.write or (step.following and step.following.write) or None)
+    if traced is None:
+        program = builder.finish({"pre": builder.constant(np.zeros(n))})
+    else:
+        gates = [traced.of(item).ravel() for item in step.following.gates] if step.following else []  # type: ignore[union-attr]
+        for node in needed:
+            if isinstance(small := traced.values[node], Small):
+                step.handed_on[node] = sum(map(len, gates))
+                gates.append(small.elements.ravel())
+        pre = traced.builder.constant(np.zeros(n)) if step.read is None or step.is_single_pass else traced.of(step.read.pre)
+        try:
+            draft = traced.builder.finish({"pre": pre, "gates": np.concatenate([np.zeros(0, np.int64), *gates])})  # type: ignore[dict-item]
+            program = require_short(_with_mixer(draft, step, traced))
+        except Unsupported:
+            return False
+        if not step.projections:
+            return False
+    mixing = "identity" if mixes and mixes.res is None else mixings.OWN
+    step.rule = Rule(n, mixing, single_pass=step.is_single_pass, key=mixings.add_program(program))
+    return True
+
+
+def _with_mixer(draft: Program, step: Step, traced: Traced) -> Program:
+    """The program on the kernels' inputs, which hold the projections and parameters that it uses end to end."""
+    used, builder = [item.data for item in draft.steps if item.op == "input"], Builder()
+    projections, parameters = ([name for name in used if name in known] for known in (traced.projections, traced.parameters))
+    step.projections = [traced.projections[name] for name in projections]
+    step.parameters = [traced.parameters[name] for name in parameters]
+    inputs: dict[str, Elements] = {"mean_square": builder.input("mean_square", (1,))}
+    for key, names in (("raw", projections), ("bias", parameters[:1]), ("scale", parameters[1:])):
+        ends = np.cumsum([draft.size(name) for name in names], dtype=int)
+        inputs |= zip(names, np.split(builder.input(key, (int(ends[-1]) if names else 0,)), ends), strict=False)
+    return builder.finish(builder.call(draft, inputs))

@@ -15,6 +15,7 @@ from mhc_compile.eager import following, runner, sites, taps
 from mhc_compile.eager.slices import Slice
 from mhc_compile.errors import UNOPENED, MHCError
 from mhc_compile.format1.graphs import EarlyRead
+from mhc_compile.model import scope
 from mhc_compile.model.wrappers import wrapped_of
 from mhc_compile.options import Options, Tuning
 from mhc_compile.passes import nodes
@@ -168,9 +169,15 @@ class Binding(GraphMatch):
         self.layout = Layout(
             connections, tuple(tuple(map(spec, item)) for item in self.mixers.values()), arrivals, departures
         )
-        if self.found.spelled.reads and self.layout == Layout() and self.context.options is not None:
+        if self.layout == Layout() and self.context.options is not None and self._has_own_connections():
             self.layout = Layout(spelled=self.context.options.tuning_for(Tuning()))
         return self
+
+    def _has_own_connections(self) -> bool:
+        """After a graph break, a write without a matrix looks like a mask. Only the whole model tells them apart."""
+        own, path = self.found.spelled, self.context.call.path
+        is_sure = own.is_present or any(step.read or step.write.res for step in own.steps if step.write or step.read)  # type: ignore[union-attr]
+        return bool(own.steps) and (is_sure or any(scope.searched.get(call.module) for call in path))  # type: ignore[arg-type]
 
     def calls(self) -> list[Call]:
         """Those that the graph holds from start to end."""

@@ -13,7 +13,7 @@ from mhc_compile.backend.binding import Binding
 from mhc_compile.compat.modules import own_weight
 from mhc_compile.distributed import ranks
 from mhc_compile.model import mixers
-from mhc_compile.model.plan import PLAN_KEY, WRAPPED
+from mhc_compile.model.plan import PLAN_KEY, WRAPPED, plan_of
 from mhc_compile.runtime import contexts
 from mhc_compile.runtime.calls import Opening, serials
 from mhc_compile.runtime.states import ChainPosition
@@ -103,7 +103,8 @@ class _Known:
         self.layout, self.leaving, self.first_paths = binding.layout, binding.leaving, binding.first_paths
         self.unrelated, self.ran = binding.unrelated_inputs(), binding.match.forward_pass(situation.root).ran(call)
         self.mixers = [
-            (places[owner], name, [f"{name}_{part}" for part in mixers.PARTS]) for owner, name in binding.mixers
+            (places[owner], name, [f"{name}_{part}" for part in mixers.parts(plan_of(owner).architecture.rule)])  # type: ignore[union-attr]
+            for owner, name in binding.mixers
         ]
         self.forms = _forms([tensor for mixer in binding.mixers.values() for tensor in mixer])
         outlasting = [site for site in binding.sites.values() if self.leaving or not binding.holds_all_of(site.root)]

@@ -64,9 +64,9 @@ class Compilation:
                     connection.tuning.kernels, connection.rule, example.device, connection.stream_dtype(example)
                 )
             if bound.layout and (tuning := bound.layout.spelled):
-                for read in self.captured.found.spelled.reads:
-                    dtype = tuning.stream_dtype or read.streams.dtype
-                    kernels.require(tuning.kernels, read.rule, nodes.device(read.node), dtype)
+                for step in self.captured.found.spelled.steps:
+                    dtype = tuning.stream_dtype or step.streams.dtype
+                    kernels.require(tuning.kernels, step.rule, nodes.device(step.streams.node), dtype)
         except MHCError as error:
             bound, context.call.outside.found_sites = error.with_traceback(None), True
         if self._grown:

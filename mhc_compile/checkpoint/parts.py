@@ -110,7 +110,7 @@ def require_whole(model: nn.Module, parts: Parts) -> None:
         for part in parts.values()
         if part.plan is not None
         for name, _, width in part.plan.mixers
-        for kind, shape in zip(mixers.PARTS, mixers.shapes(part.plan.architecture.rule, width), strict=True)
+        for kind, shape in mixers.parts(part.plan.architecture.rule, width).items()
     }
     given = {join(part.path, name): value for part in parts.values() for name, value in part.values.items()}
     shards = "If it is one shard of several, give their folder to mhc_compile.load."
@@ -181,6 +181,11 @@ def require_same_architecture(parts: Parts, existing: Iterable[Plan]) -> None:
                 f"The checkpoint is of another architecture: it has {name}={theirs[name]!r} where the model has "
                 f"{name}={own[name]!r}. To take the checkpoint's, load it into a model without mixers "
                 "(mhc_compile.remove makes one)."
+            )
+        if (own_rule := ours[ours.index(architecture)].rule) != architecture.rule:
+            raise MHCError(
+                f"The model's mixers were made before the mixing {own_rule.mixing!r} was registered anew. Load the "
+                "checkpoint into a model without mixers (mhc_compile.remove makes one)."
             )
 
 

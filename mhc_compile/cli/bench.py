@@ -28,6 +28,7 @@ def bench(
     mixing: targets.Mixing = None,
     iterations: targets.Iterations = None,
     single_pass: targets.SinglePass = None,
+    static: targets.Static = None,
     include: targets.Include = None,
     exclude: targets.Exclude = None,
     recompute: targets.Recompute = None,
@@ -37,7 +38,7 @@ def bench(
     """Measure a model's speed, memory and compile time with mHC and without, on random weights."""
     architecture = {"streams": streams, "mixing": mixing, "iterations": iterations, "single_pass": single_pass}
     tuning = {"recompute": recompute, "kernels": kernels, "stream_dtype": stream_dtype}
-    options = targets.options(include=include, exclude=exclude, **architecture, **tuning)
+    options = targets.options(static=static, include=include, exclude=exclude, **architecture, **tuning)
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
     if device == "meta":
         raise MHCError("A model on the meta device cannot be timed. Use --device cpu or --device cuda.")

@@ -44,6 +44,7 @@ Streams = Annotated[int | None, typer.Option(help="The number of streams; 4 by d
 Mixing = Annotated[str | None, typer.Option(help="sinkhorn (default), identity, permutations or unconstrained.")]
 Iterations = Annotated[int | None, typer.Option(help="Sinkhorn rounds; 20 by default.")]
 SinglePass = Annotated[bool | None, typer.Option("--single-pass", help="Read with the weights of the mixer before.")]
+Static = Annotated[bool | None, typer.Option("--static", help="Mix alike for every token, with no projection.")]
 Include = Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Rewrite only these modules.")]
 Exclude = Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Leave these modules plain.")]
 Recompute = Annotated[str | None, typer.Option(help="Sites per recomputed block, auto (default) or false.")]

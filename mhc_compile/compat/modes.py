@@ -71,6 +71,13 @@ def unobserved() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def without_others() -> Iterator[None]:
+    """Inside, only a dispatch mode that is entered later sees the ops, and autocast none."""
+    with unobserved(), torch._C._DisableAutocast():
+        yield
+
+
 def counting_edits() -> contextlib.AbstractContextManager[object]:
     """Inside, results are ordinary tensors even in inference mode, so that an in-place edit of one is noticed."""
     return _OutsideInferenceMode(False) if torch.is_inference_mode_enabled() else _AS_IT_IS

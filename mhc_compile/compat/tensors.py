@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-__all__ = ["tree_leaves", "tree_map_only"]
+__all__ = ["tree_leaves", "tree_map", "tree_map_only"]
 
 _ORDINARY, _is_wrapped = {Tensor, torch.nn.Parameter}, torch._C._functorch.is_functorch_wrapped_tensor
 _is_tensor = functools.partial(type.__instancecheck__, Tensor)

@@ -20,7 +20,7 @@ def require_reduced(site: Site) -> None:
         path[0].sharded = fsdp_parameters(path[0].module)  # type: ignore[arg-type]
     reduced = path[0].sharded
     for owner, name in filter(None, (site.opener, site.mixer)) if reduced else ():
-        names = (f"{name}_{part}" for part in mixers.PARTS)
+        names = (f"{name}_{part}" for part in mixers.parts(site.rule))
         if any((owner, item) not in reduced and getattr(owner, item).requires_grad for item in names):
             sharded = not {module for module, _ in reduced}.isdisjoint((site.root.module or owner).modules())
             if sharded and not any(is_replicated(call.module) for call in path):

@@ -24,7 +24,7 @@ from mhc_compile.runtime.states import StreamState
 
 
 def parameters(mixer: Mixer, site: Site, device: torch.device) -> list[Tensor]:
-    """A mixer's weight, bias and scale, which must have the shapes and the device that the site needs."""
+    """A mixer's parameters, which must have the shapes and the device that the site needs."""
     owner, found = mixer[0], []
     for key, shape in _forms(mixer[1], site.rule, site.slot.width):
         tensor = modules.own_weight(owner, key)
@@ -42,13 +42,13 @@ def parameters(mixer: Mixer, site: Site, device: torch.device) -> list[Tensor]:
 
 @functools.cache
 def _forms(name: str, rule: Rule, width: int) -> list[tuple[str, tuple[int, ...]]]:
-    return list(zip([f"{name}_{part}" for part in mixers.PARTS], mixers.shapes(rule, width), strict=True))
+    return [(f"{name}_{part}", shape) for part, shape in mixers.parts(rule, width).items()]
 
 
 def kernel_path(site: Site, context: Context, values: Tensor, *others: Tensor) -> str:
     if is_transformed(context) or not tensors.are_concrete(values, *others):
-        return "definition"
-    return kernels.choose(site.tuning.kernels, values.device, values.dtype)
+        return "constants" if site.rule.static and not site.owner.training else "definition"
+    return kernels.choose(site.tuning.kernels, values.device, values.dtype, site.rule)
 
 
 def write_read(
@@ -68,7 +68,7 @@ def write_read(
         )
     if (observer := context.tape.observer) is not None:
         observer.written(site, mixer, write[1], written, gates, statistics)
-    keeps = written.requires_grad and path != "definition" and not in_checkpoint
+    keeps = written.requires_grad and path not in eager_ops.ATEN and not in_checkpoint
     return written, read, gates, (*(replay or [streams]), *write) if keeps else ()
 
 

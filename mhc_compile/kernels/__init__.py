@@ -18,7 +18,14 @@ _DTYPES = {
 }
 
 
-def _preferred(requested: str, device: torch.device, dtype: torch.dtype) -> str:
+@functools.cache
+def _preferred(requested: str, device: torch.device, dtype: torch.dtype, rule: Rule) -> str:
+    if requested != "reference" and rule.registered is not None and rule.registered.lacks:
+        cause = f"The mixing {rule.mixing!r} uses {rule.registered.lacks}, from which no kernel can be generated."
+        if requested != "auto":
+            raise MHCError(f'{cause} Write it in other ops, or use kernels="auto".')
+        warnings.warn(f"{cause} It takes the plain path, which is slower.", MHCWarning, stacklevel=2)
+        return "reference"
     if requested == "auto":
         path = {"cuda": "triton", "cpu": "cpp"}.get(device.type, "reference")
         return path if dtype in _DTYPES.get(path, ()) and (path != "cpp" or _has_compiler()) else "reference"
@@ -30,18 +37,18 @@ def _preferred(requested: str, device: torch.device, dtype: torch.dtype) -> str:
 
 
 @functools.cache
-def choose(requested: str, device: torch.device, dtype: torch.dtype) -> str:
+def choose(requested: str, device: torch.device, dtype: torch.dtype, rule: Rule) -> str:
     """The ops' path for streams of this device and dtype, under the ``kernels`` option.
 
     It stays ``"auto"`` on a GPU, which is Triton for each variant that passes its check, and the reference for others.
     """
-    path = _preferred(requested, device, dtype)
+    path = _preferred(requested, device, dtype, rule)
     return requested if path == "triton" else path
 
 
-def describe(requested: str, device: torch.device, dtype: torch.dtype) -> str:
+def describe(requested: str, device: torch.device, dtype: torch.dtype, rule: Rule) -> str:
     """The path for a report, as far as the checks have shown it."""
-    path = _preferred(requested, device, dtype)
+    path = _preferred(requested, device, dtype, rule)
     return "reference" if path == "triton" and load(requested).has_fallen_back(device, dtype) else path
 
 
@@ -58,7 +65,7 @@ def _has_compiler() -> bool:
 
 def require(requested: str, rule: Rule, device: torch.device, dtype: torch.dtype) -> None:
     """Raise now if the chosen path could not run, for example for want of a compiler."""
-    path = choose(requested, device, dtype)
+    path = choose(requested, device, dtype, rule)
     if path == "cpp" and device.type != "meta":
         load(path).require(rule, dtype)
     elif path == "triton" and device.type != "meta":

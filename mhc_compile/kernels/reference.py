@@ -42,21 +42,27 @@ def forward(
     blend: Blend | None = None,
     *,
     stages: Stages = _DIRECTLY,
+    known: Sequence[Tensor] | None = None,
 ) -> tuple[Tensor | None, Tensor, Tensor, Tensor]:
     """Write ``branch`` into the streams, if there is one, then read them. A write may start with a blend.
 
-    Returns the written streams (None without a branch), the read, the next gates, and the statistics
-    ``[..., rows + 1]`` that spare the backward a projection: ``z``, then the inverse RMS.
-    A path may shift the ``z`` of each softmax by a constant, which changes no coefficient and no gradient.
+    Returns the written streams (None without a branch), the read, the next gates, and the statistics that spare the
+    backward a projection: its raw rows, then the mean square. Without rows they are the weights of the read.
+    A path may shift the rows of each softmax by a constant, which changes no coefficient and no gradient.
+    ``known`` are a static mixer's ``pre`` and gates, which only this path takes.
     """
     written, (call, one_round) = None, stages
     with definition.without_autocast(streams.device):
         if branch is not None and gates is not None:
             streams = written = call(_write, streams, branch, gates, *(blend or ()))[0]
-        (statistics,) = call(_project, streams, weight, rule)
-        pre, next_gates = call(_coefficients, statistics, bias, scale, rule, one_round)
-        (read,) = call(_combine, streams, definition.reading(pre, gates, rule))
-        return written, read, next_gates, statistics
+        dtype = definition.coefficient_dtype(streams.dtype)
+        statistics = call(_project, streams, weight)[0] if rule.rows else streams.new_empty((*streams.shape[:-2], 1), dtype=dtype)
+        if known is None:
+            pre, next_gates = call(_coefficients, statistics, bias, scale, rule, one_round)
+        else:
+            pre, next_gates = (item.expand(*streams.shape[:-2], -1) for item in known)
+        (read,) = call(_combine, streams, pre := definition.reading(pre, gates, rule))
+        return written, read, next_gates.contiguous(), statistics if rule.rows else pre.clone(memory_format=torch.contiguous_format)
 
 
 def backward(
@@ -87,11 +93,12 @@ def backward(
         for branch, gate, blend in itertools.zip_longest(branches, gates, blends):
             before, (after,) = after, call(_write, after, branch, gate, *(blend or ()))
         (d_pre,) = call(_pre_gradient, after, d_read)
-        d_gates = statistics.new_zeros(*statistics.shape[:-1], rule.gates) if d_gates is None else d_gates
+        d_gates = statistics.new_zeros(*statistics.shape[:-1], rule.next_gates) if d_gates is None else d_gates
         seeds = torch.zeros_like(d_pre) if rule.single_pass else d_pre, d_gates
-        pre, d_z, d_bias, d_scale = call(_coefficient_gradients, statistics, bias, scale, *seeds, rule, one_round)
+        statistics = statistics[..., : rule.rows + 1]
+        pre, d_statistics, d_bias, d_scale = call(_coefficient_gradients, statistics, bias, scale, *seeds, rule, one_round)
         pre = definition.reading(pre, gates[-1] if gates else None, rule)
-        d_after, d_weight = call(_read_gradients, after, weight, statistics, pre, d_z, d_read, d_written)
+        d_after, d_weight = call(_read_gradients, after, weight, pre, d_statistics, d_read, d_written)
         if not branches:
             return d_after.to(base.dtype), None, None, d_weight, d_bias, d_scale
         d_streams, d_branch, d_gate, *d_blend = call(
@@ -105,12 +112,12 @@ def _write(*arguments: Tensor) -> list[Tensor]:
     return [definition.write(*arguments)]
 
 
-def _project(streams: Tensor, weight: Tensor, rule: Rule) -> list[Tensor]:
-    return [torch.cat(definition.project(streams, weight, rule), -1)]
+def _project(streams: Tensor, weight: Tensor) -> list[Tensor]:
+    return [torch.cat(definition.project(streams, weight), -1)]
 
 
 def _coefficients(statistics: Tensor, bias: Tensor, scale: Tensor, rule: Rule, one_round: Round) -> Sequence[Tensor]:
-    return definition.coefficients(statistics[..., :-1], bias, scale, rule, one_round)
+    return definition.coefficients(statistics[..., :-1], statistics[..., -1:], bias, scale, rule, one_round)
 
 
 def _combine(streams: Tensor, pre: Tensor) -> list[Tensor]:
@@ -125,27 +132,22 @@ def _pre_gradient(after: Tensor, d_read: Tensor) -> list[Tensor]:
 def _coefficient_gradients(
     statistics: Tensor, bias: Tensor, scale: Tensor, d_pre: Tensor, d_gates: Tensor, rule: Rule, one_round: Round
 ) -> list[Tensor]:
-    """``pre``, then the gradients of ``z``, the bias and the scale."""
-    coefficients = functools.partial(definition.coefficients, rule=rule, one_round=one_round)
-    (pre, _), pull_back = torch.func.vjp(coefficients, statistics[..., :-1], bias, scale)  # type: ignore[misc]
+    """``pre``, then the gradients of the statistics, the bias and the scale."""
+    coefficients = functools.partial(_coefficients, rule=rule, one_round=one_round)
+    (pre, _), pull_back = torch.func.vjp(coefficients, statistics, bias, scale)  # type: ignore[misc]
     return [pre, *pull_back((d_pre, d_gates))]
 
 
 def _read_gradients(
-    after: Tensor,
-    weight: Tensor,
-    statistics: Tensor,
-    pre: Tensor,
-    d_z: Tensor,
-    d_read: Tensor,
-    d_written: Tensor | None,
+    after: Tensor, weight: Tensor, pre: Tensor, d_statistics: Tensor, d_read: Tensor, d_written: Tensor | None
 ) -> list[Tensor]:
     """Those of the written streams and the weight."""
-    z, inverse_rms, dtype = statistics[..., :-1], statistics[..., -1:], statistics.dtype
-    flat, d_raw = after.flatten(-2).to(dtype), d_z * inverse_rms
-    d_weight = d_raw.reshape(-1, d_raw.shape[-1]).T @ flat.reshape(-1, flat.shape[-1])
-    d_flat = d_raw @ weight.to(dtype) - flat * ((d_z * z).sum(-1, keepdim=True) * inverse_rms**2 / flat.shape[-1])
-    d_after = d_flat.view(after.shape) + pre.unsqueeze(-1) * d_read.to(dtype).unsqueeze(-2)
+    d_raw, d_mean_square, dtype = d_statistics[..., :-1], d_statistics[..., -1:], pre.dtype
+    flat, d_after = after.flatten(-2).to(dtype), pre.unsqueeze(-1) * d_read.to(dtype).unsqueeze(-2)
+    d_weight = flat.new_zeros(weight.shape)
+    if weight.numel():
+        d_weight = d_raw.reshape(-1, d_raw.shape[-1]).T @ flat.reshape(-1, flat.shape[-1])
+        d_after = d_after + (d_raw @ weight.to(dtype) + flat * (d_mean_square * (2 / flat.shape[-1]))).view(after.shape)
     return [d_after if d_written is None else d_after + d_written, d_weight]
 
 

@@ -11,31 +11,29 @@ from torch import Tensor
 
 from mhc_compile import definition
 from mhc_compile.compat import subgraphs
-from mhc_compile.definition import Rule
 from mhc_compile.kernels import reference
 
 
-def _round(matrix: Tensor, rule: Rule) -> list[Tensor]:
-    return [definition.sinkhorn_round(matrix, rule)]
+def _round(matrix: Tensor) -> list[Tensor]:
+    return [definition.sinkhorn_round(matrix)]
 
 
-def _round_gradient(matrix: Tensor, d_result: Tensor, rule: Rule) -> list[Tensor]:
-    return list(torch.func.vjp(functools.partial(definition.sinkhorn_round, rule=rule), matrix)[1](d_result))
+def _round_gradient(matrix: Tensor, d_result: Tensor) -> list[Tensor]:
+    return list(torch.func.vjp(definition.sinkhorn_round, matrix)[1](d_result))
 
 
 class _Round(torch.autograd.Function):
     @staticmethod
-    def forward(matrix: Tensor, rule: Rule) -> Tensor:
-        return subgraphs.call(_round, matrix, rule)[0]
+    def forward(matrix: Tensor) -> Tensor:
+        return subgraphs.call(_round, matrix)[0]
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, Rule], output: Tensor) -> None:
+    def setup_context(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
         ctx.save_for_backward(inputs[0])
-        ctx.rule = inputs[1]
 
     @staticmethod
-    def backward(ctx: Any, d_result: Tensor) -> tuple[Tensor, None]:
-        return subgraphs.call(_round_gradient, *ctx.saved_tensors, d_result.contiguous(), ctx.rule)[0], None
+    def backward(ctx: Any, d_result: Tensor) -> Tensor:
+        return subgraphs.call(_round_gradient, *ctx.saved_tensors, d_result.contiguous())[0]
 
 
 _STAGES = reference.Stages(subgraphs.call, _Round.apply)

@@ -90,11 +90,11 @@ class Sample(NamedTuple):
         blends = [(draw(std=0.1, dtype=real) + 0.7, draw(TOKENS, width)) if has else None for has in variant.blends]
         for branch, gate, blend in zip(branches[:-1], gates, blends, strict=False):
             streams = definition.write(streams, branch, gate.double(), *(blend or ()))
-        weight, bias, scale = variant.mixer_dtypes
-        mixer = [draw(rule.rows, n * width, std=(n * width) ** -0.5, dtype=weight), draw(rule.rows, dtype=bias)]
-        mixer.append(draw(3, std=0.1, dtype=scale) + 0.8)
+        (weight, bias, scale), shapes = variant.mixer_dtypes, rule.shapes(width)
+        mixer = [draw(*shapes[0], std=(n * width) ** -0.5, dtype=weight), draw(*shapes[1], dtype=bias)]
+        mixer.append(draw(*shapes[2], std=0.1, dtype=scale) + 0.8)
         # The gates' gradient is a sum over the width, and would be lost beside the read's if it were smaller.
-        seeds = [draw(TOKENS, n, width), draw(TOKENS, width), draw(TOKENS, rule.gates, std=width**0.5, dtype=real)]
+        seeds = [draw(TOKENS, n, width), draw(TOKENS, width), draw(TOKENS, rule.next_gates, std=width**0.5, dtype=real)]
         given = [bool(branches) and not variant.is_last, True, not variant.is_last]
         chosen = [seed if is_given else None for seed, is_given in zip(seeds, given, strict=True)]
         return cls(rule, base, branches, gates, blends, streams, mixer, chosen)
@@ -135,7 +135,8 @@ _NAMES = (*_OUTPUTS, *(f"gradient of the {name}" for name in _INPUTS))
 
 
 def _named(results: Sequence[Tensor | None]) -> dict[str, Tensor]:
-    return {name: item.detach().cpu() for name, item in zip(_NAMES, results, strict=False) if item is not None}
+    pairs = zip(_NAMES, results, strict=False)
+    return {name: item.detach().cpu() for name, item in pairs if item is not None and item.numel()}
 
 
 def _by_definition(sample: Sample) -> dict[str, Tensor]:
@@ -148,7 +149,7 @@ def _by_definition(sample: Sample) -> dict[str, Tensor]:
         outputs = after, *definition.read(after, weight, bias, scale, sample.rule, gates)
         terms = [(output * seed).sum() for output, seed in zip(outputs, sample.seeds, strict=True) if seed is not None]
         present = [leaf for leaf in leaves if leaf is not None]
-        found = iter(torch.autograd.grad(terms, present, materialize_grads=True))
+        found = iter(torch.autograd.grad(sum(terms), present, materialize_grads=True))
     gradients = [None if leaf is None else next(found) for leaf in leaves]
     return _named([None if branch is None else after, *outputs[1:], *gradients])
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from mhc_compile.errors import MHCError
+from mhc_compile.mixings import OtherMixing
 from mhc_compile.model.plan import FORMAT_KEY, PLAN_KEY, Plan, Slot
 from mhc_compile.options import Architecture
 
@@ -28,6 +29,7 @@ IMPLIED: dict[int, dict[str, Any]] = {
     1: {"early": True, "waits": None, "recorded": None, "routed": False, "parallel": False},
     2: {"recorded": None, "routed": False, "parallel": False},
 }
+_LACKING = {1: ("single_pass", "static"), 2: ("static",)}  # options that an earlier format has not
 _RANGES = {
     **dict.fromkeys(("chain", "position", "turn", "waits"), range(MAX_NUMBER + 1)),
     "width": range(1, MAX_NUMBER + 1),
@@ -43,7 +45,7 @@ sources = WeakIdKeyDictionary()
 def encode(plan: Plan, members: Sequence[str] = ()) -> dict[str, Tensor]:
     """``members`` are the paths of a root's modules that have mixers, so that a loader can tell that one is missing."""
     stored = {
-        "architecture": asdict(plan.architecture),
+        "architecture": plan.architecture.stored(),
         "slots": [asdict(slot) for slot in plan.slots],
         "methods": plan.methods,
         "root": plan.root,
@@ -63,6 +65,8 @@ def decode(version: Any, data: Any, where: str) -> tuple[Plan, list[str]]:
         found, text = _unpack(version, data)
         if found <= FORMAT:
             return _parse(json.loads(text), found)
+    except OtherMixing:
+        raise
     except (ArithmeticError, KeyError, TypeError, ValueError, RuntimeError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
         raise MHCError(
@@ -108,8 +112,7 @@ def _parse(stored: Any, version: int) -> tuple[Plan, list[str]]:
     slots = tuple(_slot({**slot, **IMPLIED.get(version, {})}) for slot in stored["slots"])
     _require(len({(slot.chain, slot.position) for slot in slots}) == len(slots), "two sites have one place in a chain")
     _require(type(stored["root"]) is bool, "root is neither true nor false")
-    options = {**stored["architecture"], "single_pass": False} if version == 1 else stored["architecture"]
-    architecture = Architecture(**{name: options[name] for name in asdict(Architecture())})
+    architecture = Architecture.from_stored({**stored["architecture"], **dict.fromkeys(_LACKING.get(version, ()), False)})
     _require(architecture.streams > 1, "it has one stream")
     plan = Plan(architecture, slots, tuple(_texts(stored["methods"])), stored["root"])
     return plan, _texts(stored["members"]) if version > 1 else []

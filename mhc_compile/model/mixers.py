@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from mhc_compile.compat import modules
 from mhc_compile.compat.distributed import is_dtensor
 from mhc_compile.definition import EPS, Rule
+from mhc_compile.mixings import DIAGONAL
 from mhc_compile.model.plan import Plan, plan_of
 
 PARTS = ("weight", "bias", "scale")
 _KEY = re.compile(r"mhc(\d+|_open\d*)_(weight|bias|scale)|mhc_plan|mhc_format")
 FAVOURED = 0.7  # the read's weight on one stream; equal weights would keep the streams equal for ever
 SCALE = 0.01
-DIAGONAL = 4.0  # the logit that keeps about 95% of a stream in place, while its gradient stays alive
 # Sinkhorn's epsilon shrinks the streams by EPS at each write. This many writes stay within 1e-4, and later mixers make
 # up for the rest. Starting sooner would overweight what a model adds to its trunk outside the sites.
 TOLERATED_WRITES = 96
@@ -29,20 +29,26 @@ def is_key(key: str) -> bool:
     return _KEY.fullmatch(key.rpartition(".")[2]) is not None
 
 
+def parts(rule: Rule, width: int = 1) -> dict[str, tuple[int, ...]]:
+    """The name and shape of each of a mixer's parameters. A static one has only a bias."""
+    return {part: shape for part, shape in zip(PARTS, rule.shapes(width), strict=True) if shape[0]}
+
+
 def shapes(rule: Rule, width: int) -> tuple[tuple[int, ...], ...]:
-    return (rule.rows, rule.streams * width), (rule.rows,), (3,)
+    return tuple(parts(rule, width).values())
 
 
 def initial_values(
     rule: Rule, place: int, width: int, device: torch.device | str, normed: bool = False
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The weight, bias and scale of a chain's mixer number ``place``. With them the model is the plain one.
+) -> tuple[Tensor, ...]:
+    """The ``parts`` of a chain's mixer number ``place``. With them the model is the plain one.
 
     Where the streams have shrunk to ``size``, a read divides by it and a write multiplies by it. On a ``normed``
     trunk they keep their size.
     """
     n, read = rule.streams, place + rule.single_pass
-    kept = 1 - EPS if rule.mixing == "sinkhorn" and not normed else 1.0
+    registered = rule.registered
+    kept = 1.0 if normed else registered.kept if registered else 1 - EPS * (rule.mixing == "sinkhorn")
     size, size_at_read = (kept ** max(min(writes, MOST_WRITES) - TOLERATED_WRITES, 0) for writes in (place, read))
     pre = [(FAVOURED if stream == read % n else (1 - FAVOURED) / (n - 1)) / size_at_read for stream in range(n)]
     identity = [float(row == column) for row in range(n) for column in range(n)]
@@ -50,16 +56,19 @@ def initial_values(
         bias = [*pre, *[1.0] * n, *identity]
     else:
         bias = [math.log(share / (1 - share)) for share in (*pre, *[size / 2] * n)]
-        if rule.mixing == "sinkhorn":
+        if registered is not None:
+            bias += registered.start.flatten().tolist()
+        elif rule.mixing == "sinkhorn":
             bias += [DIAGONAL * entry for entry in identity]
         elif rule.mixing == "permutations":
             others = math.factorial(n) - 1
             bias += [DIAGONAL - 1 + math.log(others), *[0.0] * others]
-    return (
-        torch.zeros(shapes(rule, width)[0], dtype=torch.float32, device=device),
-        torch.tensor(bias, dtype=torch.float32, device=device),
-        torch.full((3,), SCALE, dtype=torch.float32, device=device),
-    )
+    values = {
+        "weight": torch.zeros(rule.shapes(width)[0], dtype=torch.float32, device=device),
+        "bias": torch.tensor(bias, dtype=torch.float32, device=device),
+        "scale": torch.full((3,), SCALE, dtype=torch.float32, device=device),
+    }
+    return tuple(values[part] for part in parts(rule))
 
 
 def fresh_state(module: nn.Module, device: torch.device | str) -> dict[str, Tensor]:
@@ -70,7 +79,7 @@ def fresh_state(module: nn.Module, device: torch.device | str) -> dict[str, Tens
     return {
         f"{name}_{part}": value
         for name, place, width in plan.mixers
-        for part, value in zip(PARTS, initial_values(rule, place, width, device, normed), strict=True)
+        for part, value in zip(parts(rule), initial_values(rule, place, width, device, normed), strict=True)
     }
 
 
@@ -83,7 +92,7 @@ def has_mixers(model: nn.Module) -> bool:
 
 
 def names(plan: Plan | None) -> list[str]:
-    return [f"{name}_{part}" for name, _, _ in (plan.mixers if plan else ()) for part in PARTS]
+    return [f"{name}_{part}" for name, _, _ in plan.mixers for part in parts(plan.architecture.rule)] if plan else []
 
 
 def own_names(module: nn.Module) -> list[str]:

@@ -110,7 +110,7 @@ class Plan:
         return frozenset(slot.branch for slot in self.slots if slot.recorded is not False)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (asdict(self),)
+        return _unpickle, (asdict(self) | {"architecture": self.architecture.stored()},)
 
     def __deepcopy__(self, memo: object) -> "Plan":
         return self
@@ -119,7 +119,7 @@ class Plan:
 @stable("plan")
 def _unpickle(fields: dict[str, Any]) -> Plan:
     parts: dict[str, Any] = {
-        "architecture": Architecture(**fields["architecture"]),
+        "architecture": Architecture.from_stored(fields["architecture"]),
         "slots": tuple(Slot(**slot) for slot in fields["slots"]),
         "tuning": Tuning(**fields["tuning"]),
     }

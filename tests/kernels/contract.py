@@ -8,11 +8,6 @@ from mhc_compile import definition, eager_ops, ops
 from mhc_compile.definition import Rule
 
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 1e-4, torch.bfloat16: 4e-2, torch.float16: 5e-3}
-# As a model that spells out mHC may have them. Each constant is large enough to show.
-OWN_CONSTANTS = [
-    Rule(n, mixing, 3, False, 0.3, 0.05, 1.5, 0.1, 0.02, 0.07, transposed)
-    for n, mixing, transposed in ((4, "sinkhorn", False), (3, definition.EXPONENTIAL, True))
-]
 
 
 def random_chain(
@@ -26,10 +21,8 @@ def random_chain(
 
     fan_in, real = rule.streams * width, mixer_dtype or definition.coefficient_dtype(dtype)
     spread = 1 / rule.streams if rule.mixing == "unconstrained" else 1.0
-    mixers = [
-        [draw((rule.rows, fan_in), fan_in**-0.5, real), draw(rule.rows, spread, real), draw(3, spread, real)]
-        for _ in range(sites + 1)
-    ]
+    stds = fan_in**-0.5, spread, spread
+    mixers = [[draw(*pair, real) for pair in zip(rule.shapes(width), stds, strict=True)] for _ in range(sites + 1)]
     branches = [draw((*tokens, width), 1, branch_dtype or dtype) for _ in range(sites)]
     return draw((*tokens, width), 1, dtype), branches, mixers
 

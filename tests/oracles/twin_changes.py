@@ -81,6 +81,8 @@ def in_thread(function, /, *args, **kwargs):
 
 
 def reentrant(function, /, *args, **kwargs):
+    if any(getattr(item, "grad_fn", None) for item in kwargs.values()) and not torch.compiler.is_compiling():
+        raise Unsuited  # inside another checkpoint, torch's backward would recurse through the closure for ever
     return checkpoint(lambda *args: function(*args, **kwargs), *args, use_reentrant=True)
 
 

@@ -5,7 +5,6 @@ import torch
 
 import mhc_compile
 from mhc_compile import kernels
-from mhc_compile.definition import Rule
 from tests.models import Block, compiled, inputs, untouched
 from tests.oracles.by_hand import assert_same, outcome
 from tests.passes.spelled_models import MATRICES, READS, WRITES, ByHand, from_transformers, rounds
@@ -50,11 +49,6 @@ def test_spellings(choices, calls):
     assert not {"sigmoid", "softmax", "exp", "rsqrt"} & {
         str(node.name).split("_")[-1] for node in report.graphs[0].after.graph.nodes
     }
-
-
-def test_the_models_own_constants_reach_the_kernels(calls):
-    compiled(ByHand(depth=1))(inputs())
-    assert calls[0][0] == Rule(3, "sinkhorn", 2, False, 0.2, 0.02, 1.5, 0, 0.04, 0.02, transposed=False)
 
 
 def edit(x):

@@ -34,14 +34,14 @@ def _addresses(*items: Tensor | None) -> list[int]:
 def _results(rule: Rule, shape: torch.Size, dtype: torch.dtype) -> tuple[Dense, ...]:
     """The read, the gates and the statistics of streams."""
     *tokens, _, width = shape
-    return dense(dtype, *tokens, width), *(dense(torch.float32, *tokens, size) for size in (rule.gates, rule.rows + 1))
+    return dense(dtype, *tokens, width), *(dense(torch.float32, *tokens, size) for size in (rule.next_gates, rule.statistics))
 
 
 @functools.lru_cache(maxsize=1024)
 def _gradients(rule: Rule, shape: torch.Size, branch_dtype: torch.dtype) -> tuple[Dense, ...]:
     """Those of a branch output, its gates and a mixer."""
-    mixer = (rule.rows, rule.streams * shape[-1]), (rule.rows,), (3,)
-    return *_results(rule, shape, branch_dtype)[:2], *(dense(torch.float32, *sizes) for sizes in mixer)
+    floats = (*shape[:-2], rule.gates), *rule.shapes(shape[-1])
+    return _results(rule, shape, branch_dtype)[0], *(dense(torch.float32, *sizes) for sizes in floats)
 
 
 def forward(
@@ -69,7 +69,7 @@ def forward(
         *_addresses(branch, gates, *(blend or _NO_BLEND), *mixer, written, read, next_gates, statistics),
         torch.get_num_threads(),
     )
-    if not kernels.forward(kernels.constants + call):
+    if not kernels.forward(kernels.gate_code + call):
         raise MemoryError(_OUT_OF_MEMORY)
     return written, read, next_gates, statistics
 
@@ -109,6 +109,6 @@ def backward(
         len(branches),
         *writes,
     )
-    if not kernels.backward(kernels.constants + call):
+    if not kernels.backward(kernels.gate_code + call):
         raise MemoryError(_OUT_OF_MEMORY)
     return *gradients, *d_blend

@@ -1,8 +1,8 @@
 // The fused backward of forward.h. X is rebuilt from `base` and the earlier writes, and X' from X.
 //
-//   d_preᵢ = d_u·X'ᵢ                  d_z = the coefficients' gradient, with Sinkhorn run again
-//   r = d_z / rms                     d_weight = Σ over tokens of r ⊗ vec(X')
-//   Dᵢ = (r·weight)ᵢ - X'ᵢ·(d_z·z) / (N·C·rms²) + preᵢ·d_u + d_writtenᵢ
+//   d_preᵢ = d_u·X'ᵢ                  d_raw, d_mean_square = the coefficients' gradient, with Sinkhorn run again
+//   d_weight = Σ over tokens of d_raw ⊗ vec(X')
+//   Dᵢ = (d_raw·weight)ᵢ + X'ᵢ·2·d_mean_square / (N·C) + preᵢ·d_u + d_writtenᵢ
 //   d_Xⱼ = Σᵢ resᵢⱼ·Dᵢ                d_y = Σᵢ postᵢ·Dᵢ      d_postᵢ = Dᵢ·y      d_resᵢⱼ = Dᵢ·Xⱼ
 //
 // In single-pass, pre and d_pre are among the write's gates and their gradient. With a blend, and sᵢ = Σⱼ resᵢⱼ:
@@ -21,7 +21,7 @@
 
 // In the order that __init__.py packs them. `write_count` of `Write` follow it.
 struct BackwardCall {
-  Constants rule;
+  GateCode code;
   Streams base;
   Mixer mixer;
   const float* statistics;
@@ -42,7 +42,7 @@ typedef float Column __attribute__((vector_size(N <= 4 ? 16 : N <= 8 ? 32 : 64))
 class Backward {
  public:
   float* d_weight;  // in panels
-  Vec d_bias[ROWS] = {}, d_scale[3] = {};
+  Vec* d_parameters;  // of the bias, then the scale, not yet summed over lanes
   double d_factor = 0;
 
   Backward(const BackwardCall& call, Scratch& scratch)
@@ -51,7 +51,11 @@ class Backward {
         before(scratch, call.needs_before() ? TILE : 0, width),
         after(scratch, TILE, width, PANEL) {
     d_weight = scratch.take<float>(panel_count(width) * PANEL_SIZE);
-    history = scratch.take<Vec>(history_size(call.rule.iterations));
+    d_parameters = scratch.take<Vec>(parameters);
+    d_own_parameters = scratch.take<Vec>(parameters);
+    d_next_gates = scratch.take<Vec>(call.code.gates);
+    gate_scratch = scratch.take<Vec>(call.code.backward_scratch);
+    seeds = scratch.take<double>(ROWS ? 0 : N + call.code.gates);
     posts = scratch.take<float>(call.write_count * N);
     shares = scratch.take<float>(call.write_count * N);
     branches = scratch.take<const Branch*>(call.write_count);
@@ -59,6 +63,9 @@ class Backward {
   }
 
   void run(Range tokens, const float* weight) {
+    memset(d_parameters, 0, parameters * sizeof(Vec));
+    memset(d_next_gates, 0, call.code.gates * sizeof(Vec));
+    if (!ROWS) return run_without_rows(tokens);
     memset(d_weight, 0, panel_count(width) * PANEL_SIZE * sizeof(float));
     memset(after.data, 0, TILE * after.token_stride * sizeof(float));
     for (int64_t first = tokens.begin; first < tokens.end; first += TILE) {
@@ -66,25 +73,53 @@ class Backward {
       for (int t = 0; t < count; t++) rebuild_token(first + t, t);
       for (int t = 0; t < count; t += LANES) coefficients_backward(first + t, t, lesser(LANES, count - t));
       project_backward(count, weight, inputs_after({first, first + count}, tokens.end));
-      for (int t = 0; t < count; t++) {
-        if (call.d_written && !call.d_shift) write_backward<true>(first + t, t);
-        else write_backward<false>(first + t, t);
-      }
+      for (int t = 0; t < count; t++) finish_token(first + t, t);
     }
     finish_uncached_stores();
   }
 
  private:
   const BackwardCall& call;
-  int64_t width;
+  int64_t width, parameters = call.code.biases + call.code.scales;
   Tile before, after;  // X, and X' until D replaces it
-  Vec* history;
+  Vec *d_own_parameters, *d_next_gates, *gate_scratch;
+  double* seeds;  // without rows: d_pre, then the next gates' gradient, summed over tokens
   float *posts, *shares;
   const Branch** branches;
   const Stream** shifts;
   float pre[TILE][N], d_pre[TILE][N];
-  float d_raw[TILE][PANEL_ROWS] = {};  // r, in the free rows
+  float d_raw[TILE][greater(PANEL_ROWS, 1)] = {};  // in the free rows
   float d_norm[TILE] = {};             // the factor of X' in D
+
+  // All tokens have the same coefficients, so their gradients are summed first.
+  void run_without_rows(Range tokens) {
+    int64_t gates = call.code.gates;
+    memset(seeds, 0, (N + gates) * sizeof(double));
+    for (int64_t token = tokens.begin; token < tokens.end; token++) {
+      rebuild_token(token, 0);
+      memcpy(pre[0], call.statistics + token * N, sizeof pre[0]);
+      finish_token(token, 0);
+      for (int i = 0; i < N; i++) seeds[i] += d_pre[0][i];
+      for (int k = 0; call.d_next_gates && k < gates; k++) seeds[N + k] += call.d_next_gates[token * gates + k];
+    }
+    finish_uncached_stores();
+    Vec d_own_pre[N], own_pre[N];
+    for (int i = 0; i < N; i++) d_own_pre[i] = splat(seeds[i]);
+    for (int k = 0; k < gates; k++) d_next_gates[k] = splat(seeds[N + k]);
+    pull_back(nullptr, d_own_pre, own_pre, nullptr, 1);
+  }
+
+  void pull_back(const Vec* statistics, const Vec* d_own_pre, Vec* own_pre, Vec* d_statistics, int count) {
+    call.code.backward(statistics, statistics + ROWS, call.mixer.bias, call.mixer.scale, d_own_pre, d_next_gates,
+                       own_pre, d_statistics, d_statistics + ROWS, d_own_parameters,
+                       d_own_parameters + call.code.biases, gate_scratch);
+    add_lanes(d_parameters, d_own_parameters, parameters, count);
+  }
+
+  void finish_token(int64_t token, int t) {
+    if (call.d_written && !call.d_shift) write_backward<true>(token, t);
+    else write_backward<false>(token, t);
+  }
 
   // What the stages that follow this tile's matrix products will read.
   Prefetcher inputs_after(Range tile, int64_t end) const {
@@ -93,7 +128,7 @@ class Backward {
     ahead.add(call.base.data, call.base.token_stride(), next);
     ahead.add(call.d_read, width, next);
     ahead.add(call.statistics, STATISTICS, next);
-    ahead.add(call.d_next_gates, GATES, next);
+    ahead.add(call.d_next_gates, call.code.gates, next);
     for (int64_t k = 0; k < call.write_count; k++) {
       ahead.add(call.saved(k).gates, GATES, next);
       ahead.add(call.saved(k).branch, width, next);
@@ -183,32 +218,28 @@ class Backward {
 
   // Fills pre, d_raw and d_norm.
   NOINLINE void coefficients_backward(int64_t token, int t, int count) {
-    Vec z[STATISTICS], lanes[N], d_gates[GATES] = {}, d_z[ROWS], d_z_dot_z = {};
-    to_lanes(z, call.statistics + token * STATISTICS, STATISTICS, STATISTICS, count);
-    Coefficients coefficients(call.rule, call.mixer);
-    coefficients.forward(z, history);
+    Vec statistics[STATISTICS], d_statistics[STATISTICS], d_own_pre[N], own_pre[N];
+    int64_t gates = call.code.gates;
+    to_lanes(statistics, call.statistics + token * STATISTICS, STATISTICS, STATISTICS, count);
+    if (!SINGLE_PASS) to_lanes(d_own_pre, d_pre[t], N, N, count);
+    if (call.d_next_gates) to_lanes(d_next_gates, call.d_next_gates + token * gates, gates, gates, count);
+    pull_back(statistics, d_own_pre, own_pre, d_statistics, count);
     if constexpr (SINGLE_PASS) {
-      const float* gates = call.write_count ? call.saved(call.write_count - 1).gates : nullptr;
-      for (int k = 0; k < count; k++) given_pre(pre[t + k], gates, token + k);
+      const float* used = call.write_count ? call.saved(call.write_count - 1).gates : nullptr;
+      for (int k = 0; k < count; k++) given_pre(pre[t + k], used, token + k);
     } else {
-      for (int i = 0; i < N; i++) lanes[i] = coefficients.pre(i);
-      from_lanes(pre[t], lanes, N, N, count);
-      to_lanes(lanes, d_pre[t], N, N, count);
+      from_lanes(pre[t], own_pre, N, N, count);
     }
-    if (call.d_next_gates) to_lanes(d_gates, call.d_next_gates + token * GATES, GATES, GATES, count);
-    coefficients.backward(SINGLE_PASS ? d_gates + FIRST_PRE : lanes, d_gates, history, d_z, d_bias, d_scale);
-    Vec inverse_rms = z[ROWS];
-    for (int row = 0; row < ROWS; row++) d_z_dot_z += d_z[row] * z[row];
-    for (int k = 0; k < FREE_ROWS; k++) d_z[k] = d_z[free_row(k)] * inverse_rms;
-    from_lanes(d_raw[t], d_z, FREE_ROWS, PANEL_ROWS, LANES);
-    store(d_norm + t, d_z_dot_z * inverse_rms * inverse_rms / float(-N * width));
+    store(d_norm + t, d_statistics[ROWS] * (2.0f / (N * width)));
+    for (int k = 0; k < FREE_ROWS; k++) d_statistics[k] = d_statistics[free_row(k)];
+    from_lanes(d_raw[t], d_statistics, FREE_ROWS, PANEL_ROWS, LANES);
   }
 
   // Adds the tile to d_weight, and replaces X' by the first two terms of D.
   NOINLINE void project_backward(int count, const float* weight, Prefetcher ahead) {
     int64_t panels = panel_count(width), stride = after.token_stride;
-    int rows = call.d_next_gates ? FREE_ROWS : N;  // without it only the rows of pre have a gradient
-    ahead.spread_over(panels * (round_up(rows, BLOCK) + rows) * TILE / BLOCK);
+    int rows = call.d_next_gates ? FREE_ROWS : call.code.pre_rows;
+    ahead.spread_over(panels * (round_up(rows, BLOCK) + rows) * TILE / BLOCK + 1);
     for (int64_t panel = 0; panel < panels; panel++) {
       float* streams = after.data + panel * PANEL;
       for (int row = 0; row < rows; row += BLOCK) {
@@ -242,7 +273,7 @@ class Backward {
     Stream* d_streams = call.d_streams + token * N * width;
     bool uncached = call.base.pass_caches_by(call.d_streams);
     auto complete = [&](int i, int64_t column, auto step) INLINE_LAMBDA {
-      Vec d = load(d_after + i * stride + column) + pre[t][i] * step.get(d_read + column);
+      Vec d = (ROWS ? load(d_after + i * stride + column) : Vec{}) + pre[t][i] * step.get(d_read + column);
       return USUAL || d_written ? d + step.get(d_written + i * width + column) : d;
     };
     if (!call.write_count) {
@@ -343,7 +374,7 @@ class Backward {
 
 inline bool backward(const BackwardCall& call) {
   int parts = call.base.parts(call.threads);
-  int64_t width = call.base.width, panels = panel_count(width);
+  int64_t width = call.base.width, panels = ROWS ? panel_count(width) : 0;
   Scratch scratch, shared;
   Backward* workers;
   float* weight = shared.allocate<float>(panels * PANEL_SIZE);
@@ -363,12 +394,11 @@ inline bool backward(const BackwardCall& call) {
     unpack_gradient(call.d_weight, workers[0].d_weight, share, width);
   });
   for (int k = 1; k < parts; k++) {
-    for (int row = 0; row < ROWS; row++) workers[0].d_bias[row] += workers[k].d_bias[row];
-    for (int group = 0; group < 3; group++) workers[0].d_scale[group] += workers[k].d_scale[group];
+    add_lanes(workers[0].d_parameters, workers[k].d_parameters, call.code.biases + call.code.scales, LANES);
     workers[0].d_factor += workers[k].d_factor;
   }
-  for (int row = 0; row < ROWS; row++) call.d_bias[row] = sum(workers[0].d_bias[row]);
-  for (int group = 0; group < 3; group++) call.d_scale[group] = sum(workers[0].d_scale[group]);
+  for (int k = 0; k < call.code.biases; k++) call.d_bias[k] = sum(workers[0].d_parameters[k]);
+  for (int k = 0; k < call.code.scales; k++) call.d_scale[k] = sum(workers[0].d_parameters[call.code.biases + k]);
   if (call.d_factor) *call.d_factor = workers[0].d_factor;
   return true;
 }

@@ -1,4 +1,4 @@
-"""Compile the C++ sources for one rule and pair of dtypes, into a cache that processes can share."""
+"""Compile the kernels, or generated gate code, into a cache that processes can share."""
 
 import hashlib
 import logging
@@ -16,7 +16,7 @@ import torch
 
 from mhc_compile.definition import Rule
 from mhc_compile.errors import MHCError
-from mhc_compile.kernels import cache
+from mhc_compile.kernels import cache, programs
 
 log = logging.getLogger(__name__)
 
@@ -41,12 +41,18 @@ def compiler() -> list[str]:
     raise MHCError(f"The CPU kernels need a C++ compiler, but {cause}. Install one and name it in CXX, {FALLBACK}.")
 
 
-def flags(rule: Rule, dtype: torch.dtype, branch_dtype: torch.dtype, capability: str) -> list[str]:
+def vector_flags(capability: str) -> list[str]:
     """``capability`` is torch's name for the CPU's vectors. Any but AVX2 and AVX512 gets 128 bits."""
-    macros = {"STREAMS": rule.streams, "MIXING": rule.mixing, "SINGLE_PASS": int(rule.single_pass)}
+    return [*_FLAGS, *VECTOR_FLAGS.get(capability, ())]
+
+
+def flags(rule: Rule, dtype: torch.dtype, branch_dtype: torch.dtype, capability: str) -> list[str]:
+    """Those of the kernels. Rules with the same sizes share them, whatever their gates."""
+    macros: dict[str, object] = {"STREAMS": rule.streams, "ROWS": rule.rows, "MIXES": int(rule.entries > 0)}
+    macros |= {"SOFTMAX_SIZE": programs.of(rule).softmax_size, "SINGLE_PASS": int(rule.single_pass)}
     macros |= {"STREAM_DTYPE": dtype, "BRANCH_DTYPE": branch_dtype}
     defines = [f"-DMHC_{name}={str(value).removeprefix('torch.')}" for name, value in macros.items()]
-    return [*_FLAGS, *VECTOR_FLAGS.get(capability, ()), *defines]
+    return [*vector_flags(capability), *defines]
 
 
 def _run(command: Sequence[str]) -> str:
@@ -77,19 +83,20 @@ def _name(key: str, library: Path) -> str:
     return f"{key}-{hashlib.sha256(library.read_bytes()).hexdigest()[:16]}.so"
 
 
-def build(options: Sequence[str]) -> Path:
-    """The shared library for these flags. It appears by a rename, so no process sees half of one."""
+def build(options: Sequence[str], source: str = '#include "library.cpp"\n') -> Path:
+    """The shared library of this source. It appears by a rename, so no process sees half of one."""
     command, folder = compiler(), cache.folder()
-    key = _key(command, options)
+    key = _key(command, [*options, source])
     try:
         for library in folder.glob(f"{key}-*.so"):
             if library.name == _name(key, library):
                 return library
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as private:
-            draft = Path(private) / "library.so"
+            draft, main = Path(private) / "library.so", Path(private) / "main.cpp"
+            main.write_text(source, encoding="utf-8")
             log.info("Building %s in %s with %s", key, folder, shlex.join([*command, *options]))
-            _run([*command, *options, "-shared", "-fPIC", str(SOURCES / "library.cpp"), "-o", str(draft)])
+            _run([*command, *options, "-shared", "-fPIC", f"-I{SOURCES}", str(main), "-o", str(draft)])
             return draft.replace(folder / _name(key, draft))
     except OSError as error:
         raise MHCError(

@@ -1,12 +1,12 @@
 // The fused forward: a write, if there is a branch, then the next read.
 //
-//   X'ᵢ = Σⱼ resᵢⱼ·Xⱼ + postᵢ·y        z = weight·vec(X') / rms(X')
-//   pre, gates = coefficients(z)       u = Σᵢ preᵢ·X'ᵢ
+//   X'ᵢ = Σⱼ resᵢⱼ·Xⱼ + postᵢ·y        raw = weight·vec(X')
+//   pre, gates = coefficients(raw, mean(X'²))        u = Σᵢ preᵢ·X'ᵢ
 //
 // A single-pass read takes its pre from the gates of the write instead.
 // With a blend, factor·Xⱼ + shift stands in for Xⱼ, which moves C more values a token.
 // Shapes: X and X' [T, N, C]; y, shift and u [T, C]; gates [T, GATES]; weight [ROWS, N·C];
-// statistics [T, ROWS + 1].
+// statistics [T, ROWS + 1]. Without rows, all tokens have the same coefficients, and the statistics are pre.
 // A thread owns a run of tokens and takes TILE of them at a time through all stages, so each value of X, y, X'
 // and u crosses the memory bus once: (2N + 2)·C a token. Sums are float32, and X' is rounded before it is read.
 #pragma once
@@ -17,7 +17,7 @@
 
 // In the order that __init__.py packs them.
 struct ForwardCall {
-  Constants rule;
+  GateCode code;
   Streams streams;
   Write own;
   Mixer mixer;
@@ -32,10 +32,13 @@ class Forward {
       : call(call), width(call.streams.width), tile(scratch, lesser(TILE, call.streams.tokens), width) {
     projection = scratch.take<Vec>(TILE * FREE_ROWS);
     packed = scratch.take<float>(keeps_packed ? FREE_ROWS * N * tile.stream_stride : GROUP * CHUNK);
+    gates = scratch.take<Vec>(call.code.gates);
+    gate_scratch = scratch.take<Vec>(call.code.forward_scratch);
   }
 
   void run(Range tokens) {
     deferred = call.written && call.streams.pass_caches_by(call.written);
+    if (!ROWS) return run_without_rows(tokens);
     for (int64_t first = tokens.begin; first < tokens.end; first += TILE) {
       int count = lesser(TILE, tokens.end - first);
       Range next = {first + count, lesser(first + count + TILE, tokens.end)};
@@ -56,7 +59,8 @@ class Forward {
 
  private:
   static constexpr int TOKENS = 4, LONE_GROUP = 8, CHUNK = 512;
-  static constexpr int GROUPS = divide_up(FREE_ROWS, REGISTERS == 32 ? 6 : 3), GROUP = divide_up(FREE_ROWS, GROUPS);
+  static constexpr int GROUPS = greater(divide_up(FREE_ROWS, REGISTERS == 32 ? 6 : 3), 1);
+  static constexpr int GROUP = greater(divide_up(FREE_ROWS, GROUPS), 1);
 
   const ForwardCall& call;
   int64_t width;
@@ -65,7 +69,23 @@ class Forward {
   float* packed;    // the weight in the order of its use, from the thread's first tile on
   bool keeps_packed = call.streams.tokens > TILE;  // a lone tile needs only the part in use
   bool deferred = false;  // X' leaves for memory during the projection, whose arithmetic hides that
-  float inverse_rms[TILE], pre[TILE][N];
+  float mean_square[TILE], pre[TILE][N];
+  Vec *gates, *gate_scratch;
+
+  void run_without_rows(Range tokens) {
+    Vec own_pre[N];
+    call.code.forward(nullptr, nullptr, call.mixer.bias, call.mixer.scale, own_pre, gates, gate_scratch);
+    from_lanes(pre[0], own_pre, N, N, 1);
+    for (int64_t token = tokens.begin; token < tokens.end; token++) {
+      write_token(token, 0);
+      for (int i = 0; deferred && i < N; i++)
+        Outflow{call.written + (token * N + i) * width, tile.token(0) + i * tile.stream_stride}.finish(width);
+      read_token(token, 0);
+      from_lanes(call.next_gates + token * call.code.gates, gates, call.code.gates, 0, 1);
+      memcpy(call.statistics + token * N, pre[0], sizeof pre[0]);
+    }
+    finish_uncached_stores();
+  }
 
   NOINLINE void write_token(int64_t token, int t) {
     const Streams& streams = call.streams;
@@ -75,7 +95,7 @@ class Forward {
     auto keep = [&](int i, int64_t column, auto, Vec x) INLINE_LAMBDA {
       x = rounded(x, Stream{});
       store(kept + i * kept_stride + column, x);
-      squares[i] += x * x;
+      if (ROWS) squares[i] += x * x;
     };
     if (call.own.branch) {
       TokenWrite own(call.own, token, width);
@@ -90,7 +110,7 @@ class Forward {
       write<false>(streams.token(token), streams.stream_stride, {}, width, keep);
     }
     UNROLL for (int i = 1; i < N; i++) squares[0] += squares[i];
-    inverse_rms[t] = 1 / __builtin_sqrtf(sum(squares[0]) / (N * width) + call.rule.norm_eps);
+    mean_square[t] = sum(squares[0]) / (N * width);
   }
 
   // The free rows from `row` on, under these columns of the weight, a vector of each in turn.
@@ -157,17 +177,14 @@ class Forward {
     for (int k = 0; k < count; k++) {
       memset(statistics + k * STATISTICS, 0, ROWS * sizeof(float));
       UNROLL for (int row = 0; row < FREE_ROWS; row++)
-        statistics[k * STATISTICS + free_row(row)] = sum(projection[(t + k) * FREE_ROWS + row]) * inverse_rms[t + k];
-      statistics[k * STATISTICS + ROWS] = inverse_rms[t + k];
+        statistics[k * STATISTICS + free_row(row)] = sum(projection[(t + k) * FREE_ROWS + row]);
+      statistics[k * STATISTICS + ROWS] = mean_square[t + k];
     }
-    Vec z[ROWS], lanes[GATES];
-    to_lanes(z, statistics, ROWS, STATISTICS, count);
-    Coefficients coefficients(call.rule, call.mixer);
-    coefficients.forward(z, nullptr);
-    coefficients.gates(lanes);
-    from_lanes(call.next_gates + token * GATES, lanes, GATES, GATES, count);
-    for (int i = 0; i < N; i++) lanes[i] = coefficients.pre(i);
-    from_lanes(pre[t], lanes, N, N, count);
+    Vec lanes[STATISTICS], own_pre[N];
+    to_lanes(lanes, statistics, STATISTICS, STATISTICS, count);
+    call.code.forward(lanes, lanes + ROWS, call.mixer.bias, call.mixer.scale, own_pre, gates, gate_scratch);
+    from_lanes(call.next_gates + token * call.code.gates, gates, call.code.gates, call.code.gates, count);
+    from_lanes(pre[t], own_pre, N, N, count);
   }
 
   NOINLINE void read_token(int64_t token, int t) {

@@ -1,13 +1,12 @@
 // The rows of a mixer's weight that the matrix products need.
 //
 // A softmax ignores a shift of its logits, so the last row of each is left out. The others, its *free* rows, hold
-// their weight less that row's. Its own z is then zero, and its gradient minus the sum of theirs.
+// their weight less that row's. Its own projection is then zero, and its gradient minus the sum of theirs.
 #pragma once
 
 #include "rule.h"
 
-constexpr int SOFTMAXES = MIXING == Mixing::sinkhorn ? N : MIXING == Mixing::permutations ? 1 : 0;
-constexpr int SOFTMAX_SIZE = LOGITS / greater(SOFTMAXES, 1);
+constexpr int SOFTMAX_SIZE = MHC_SOFTMAX_SIZE, SOFTMAXES = SOFTMAX_SIZE ? (ROWS - 2 * N) / greater(SOFTMAX_SIZE, 1) : 0;
 constexpr int PLAIN_ROWS = ROWS - SOFTMAXES * SOFTMAX_SIZE, FREE_ROWS = ROWS - SOFTMAXES;
 
 // The weight's row that is the k-th free one.

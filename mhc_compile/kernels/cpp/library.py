@@ -12,7 +12,8 @@ import torch
 
 from mhc_compile.definition import Rule
 from mhc_compile.errors import MHCError, MHCWarning
-from mhc_compile.kernels.cpp import build
+from mhc_compile.kernels import programs
+from mhc_compile.kernels.cpp import build, generate
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Library:
 
     forward: Callable[[bytes], bool]
     backward: Callable[[bytes], bool]
-    constants: bytes  # the ``Constants`` of rule.h, with which each call starts
+    gate_code: bytes  # the ``GateCode`` of coefficients.h, with which each call starts
 
 
 @functools.cache
@@ -41,20 +42,28 @@ def _pool() -> bytes | None:
     return None
 
 
-@functools.cache
-def load(rule: Rule, dtype: torch.dtype, branch_dtype: torch.dtype) -> Library:
-    path = build.build(build.flags(rule, dtype, branch_dtype, torch.backends.cpu.get_cpu_capability()))
+def _open(path: Path) -> ctypes.CDLL:
     try:
-        library = ctypes.CDLL(str(path))
+        return ctypes.CDLL(str(path))
     except OSError as error:
         raise MHCError(
             f"The CPU kernels cannot be loaded: {error}. Delete that file, set MHC_CACHE_DIR to a folder that "
             f"allows executables, {build.FALLBACK}."
         ) from error
+
+
+@functools.cache
+def load(rule: Rule, dtype: torch.dtype, branch_dtype: torch.dtype) -> Library:
+    capability, found = torch.backends.cpu.get_cpu_capability(), programs.of(rule)
+    library = _open(build.build(build.flags(rule, dtype, branch_dtype, capability)))
     if pool := _pool():
         library.mhc_use_pool(pool)
     for kernel in (library.mhc_forward, library.mhc_backward):
         kernel.argtypes, kernel.restype = [ctypes.c_char_p], ctypes.c_bool
-    floats = rule.norm_eps, rule.pre_eps, rule.post_gain, rule.post_eps, rule.start_eps, rule.sum_eps
-    constants = struct.pack("2i6f", rule.iterations, rule.transposed, *floats)
-    return Library(library.mhc_forward, library.mhc_backward, constants)
+    source, scratch = generate.source(found)
+    gates = _open(build.build(build.vector_flags(capability), source))
+    addresses = (ctypes.cast(gates[name], ctypes.c_void_p).value for name in ("gates_forward", "gates_backward"))
+    softmaxes = (rule.rows - 2 * rule.streams) // found.softmax_size if found.softmax_size else 0
+    sizes = rule.next_gates, *map(found.forward.size, programs.PARAMETERS), *scratch
+    gate_code = struct.pack("2P6q", *addresses, *sizes, min(found.pre_rows, rule.rows - softmaxes))
+    return Library(library.mhc_forward, library.mhc_backward, gate_code)

@@ -32,7 +32,7 @@ struct Streams {
   // Parts to split the tokens into: no more than threads, and each worth waking a thread for.
   int parts(int64_t threads) const {
     constexpr int64_t LEAST_PRODUCTS = 1 << 18;
-    return greater(1, lesser(lesser(threads, tokens / 4), tokens * N * width * ROWS / LEAST_PRODUCTS));
+    return greater(1, lesser(lesser(threads, tokens / 4), tokens * N * width * greater(ROWS, 8) / LEAST_PRODUCTS));
   }
 };
 

@@ -1,29 +1,13 @@
-// Float32 vectors of the target's width, and their loads and stores in each tensor dtype.
+// The loads and stores of vectors in each tensor dtype.
 #pragma once
 
-#include <stdint.h>
 #include <string.h>
 #if defined(__AVX2__)
 #include <immintrin.h>
 #endif
 
-#define INLINE inline __attribute__((always_inline))
-#define INLINE_LAMBDA __attribute__((always_inline))
-#define NOINLINE __attribute__((noinline))
-#define UNROLL _Pragma("GCC unroll 16")
+#include "lanes.h"
 
-#if defined(__AVX512F__)
-constexpr int LANES = 16, REGISTERS = 32;
-#elif defined(__AVX2__)
-constexpr int LANES = 8, REGISTERS = 16;
-#elif defined(__aarch64__)
-constexpr int LANES = 4, REGISTERS = 32;
-#else
-constexpr int LANES = 4, REGISTERS = 16;
-#endif
-
-typedef float Vec __attribute__((vector_size(4 * LANES)));
-typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
 typedef uint16_t HalfBits __attribute__((vector_size(2 * LANES)));
 
 // Typed unaligned access. Unlike memcpy, it tells the compiler that a store leaves pointers and sizes alone.
@@ -38,13 +22,6 @@ constexpr int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
 constexpr int64_t greater(int64_t a, int64_t b) { return a > b ? a : b; }
 constexpr int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return divide_up(a, b) * b; }
-
-INLINE Vec splat(float x) { return x - Vec{}; }
-
-template <class Mask, class V>
-INLINE V where(Mask mask, V yes, V no) {
-  return (V)(((Bits)mask & (Bits)yes) | (~(Bits)mask & (Bits)no));
-}
 
 INLINE float sum(Vec v) {
   typedef float Quad __attribute__((vector_size(16)));
@@ -179,22 +156,4 @@ INLINE void along(int64_t width, bool uncached, Body body) {
     for (; column + U * LANES <= width; column += U * LANES) body(column, Whole<U, true>{});
   for (; column + U * LANES <= width; column += U * LANES) body(column, Whole<U>{});
   for (; column < width; column += LANES) body(column, Edge{(int)lesser(LANES, width - column)});
-}
-
-// e^x = 2^k · e^r with |r| ≤ ln(2)/2, by Taylor's series. Zero below -80, which keeps subnormals out.
-INLINE Vec exponential(Vec x) {
-  constexpr float SHIFT = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
-  Vec clamped = where(x > 80.0f, splat(80), where(x < -80.0f, splat(-80), x));
-  Vec shifted = clamped * 1.44269504f + SHIFT, k = shifted - SHIFT;
-  Vec r = clamped - k * 0x1.62e4p-1f - k * 0x1.7f7d1cp-20f, series = splat(1);
-  UNROLL for (int term = 7; term > 0; term--) series = 1.0f + series * (r * (1.0f / term));
-  return where(x < -80.0f, Vec{}, series * (Vec)(((Bits)shifted + 127) << 23));
-}
-
-static NOINLINE Vec sigmoid(Vec x) { return where(x < -80.0f, Vec{}, 1.0f / (1.0f + exponential(-x))); }
-
-static NOINLINE Vec hyperbolic_tangent(Vec x) {
-  Vec square = x * x;  // near zero the closed form cancels, so the series takes over
-  Vec series = x * (1.0f + square * (-1.0f / 3 + square * (2.0f / 15 - square * (17.0f / 315))));
-  return where(square < 0.03f, series, 2.0f * sigmoid(x + x) - 1.0f);
 }

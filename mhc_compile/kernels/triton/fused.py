@@ -79,15 +79,15 @@ def _write(x: tl.tuple, y: tl.tensor, gate: tl.tuple, DTYPE: tl.constexpr, PTX: 
 @triton.jit(do_not_specialize=["distinct", "tokens", "steps"], do_not_specialize_on_alignment=["blend_factor"])
 def write_project(
     streams: tl.tensor, branch: tl.tensor, gates: tl.tensor, blend_factor: tl.tensor, shift: tl.tensor,
-    weight: tl.tensor, written: tl.tensor, read: tl.tensor, partial: tl.tensor,
+    weight: tl.tensor, pre: tl.tensor, written: tl.tensor, read: tl.tensor, partial: tl.tensor,
     distinct: tl.tensor, tokens: tl.tensor, steps: tl.tensor,
     N: tl.constexpr, C: tl.constexpr, GATES: tl.constexpr, ROWS: tl.constexpr, NP: tl.constexpr,
     BT: tl.constexpr, BC: tl.constexpr, BR: tl.constexpr, GROUPS: tl.constexpr, STAGES: tl.constexpr,
     PRECISION: tl.constexpr, PTX: tl.constexpr,
 ) -> None:  # fmt: skip
-    """``X' = write(X, y)``, if there is a branch, and parts of ``weight · vec(X')`` and ``Σ X'²``.
+    """``X' = write(X, y)``, if there is a branch, and parts of ``weight · vec(X')`` and ``mean(X'²)``.
 
-    Single-pass also stores its ``read``, whose weights are the last N gates.
+    Single-pass also stores its ``read``, whose weights are the last N gates. Without rows they are ``pre [T, N]``.
     Shapes: streams and written ``[T, N, C]``, branch, read and shift ``[T, C]``, partial ``[parts, T, ROWS + 1]``.
     A program takes BT tokens along ``steps`` tiles of BC columns. The dot is batched over GROUPS slices of
     its depth, one for each warp, so that no two warps fetch the same operand from shared memory.
@@ -103,6 +103,7 @@ def write_project(
         gate = load_row(gates + token * GATES, live, GATES, 1)
     else:
         gate = (tl.full(token.shape, 1.0 / N, tl.float32),) * N
+    weights = gate if ROWS > 0 else load_row(pre + token * N, live, N, 1)
     if shift is not None:
         factor = tl.load(blend_factor)
 
@@ -120,15 +121,17 @@ def write_project(
             x = _write(x, y, gate, streams.dtype.element_ty, PTX)
             _store_streams(written, x, token, column, mask, C)
         if read is not None:
-            tl.store(read + token * C + column, weighted_sum(x, gate, len(gate) - N, 1), mask)
-        squares += tl.sum(weighted_sum(x, x, 0, 1).reshape(1, BT, BC // WORD, WORD), 3)
-        sliced = tl.sum(stack(x, NP).reshape(1, NP, BT, GROUPS // NP, DEPTH), 0)
-        w = _load_weight(weight, step, depth, row, N, C, ROWS, BC)
-        product = tl.dot(sliced.permute(0, 2, 1, 3).reshape(GROUPS, BT, DEPTH), w, product, input_precision=PRECISION)
+            tl.store(read + token * C + column, weighted_sum(x, weights, len(weights) - N, 1), mask)
+        if ROWS > 0:
+            squares += tl.sum(weighted_sum(x, x, 0, 1).reshape(1, BT, BC // WORD, WORD), 3)
+            sliced = tl.sum(stack(x, NP).reshape(1, NP, BT, GROUPS // NP, DEPTH), 0)
+            w = _load_weight(weight, step, depth, row, N, C, ROWS, BC)
+            product = tl.dot(sliced.permute(0, 2, 1, 3).reshape(GROUPS, BT, DEPTH), w, product, input_precision=PRECISION)
 
-    out = partial + (part.to(tl.int64) * tokens + token) * (ROWS + 1)
-    tl.store(out + row, tl.sum(product, 0, keep_dims=True), live & (row < ROWS))
-    tl.store(out + ROWS, tl.sum(squares, 2, keep_dims=True), live)
+    if ROWS > 0:
+        out = partial + (part.to(tl.int64) * tokens + token) * (ROWS + 1)
+        tl.store(out + row, tl.sum(product, 0, keep_dims=True), live & (row < ROWS))
+        tl.store(out + ROWS, tl.sum(squares, 2, keep_dims=True) / (N * C), live)
 
 
 @triton.jit(
@@ -197,18 +200,19 @@ def gradients(
     base: tl.tensor, branches: tl.tuple, gates: tl.tuple, blend_factors: tl.tensor, shifts: tl.tuple,
     weight: tl.tensor, factors: tl.tensor, d_written: tl.tensor, d_read: tl.tensor,
     d_streams: tl.tensor, d_branch: tl.tensor, d_gates: tl.tensor, d_weight: tl.tensor,
-    d_factor: tl.tensor, d_shift: tl.tensor,
+    d_factor: tl.tensor, d_shift: tl.tensor, d_pre: tl.tensor,
     distinct: tl.tensor, continued: tl.tensor, tokens: tl.tensor, steps: tl.tensor,
     N: tl.constexpr, C: tl.constexpr, GATES: tl.constexpr, ROWS: tl.constexpr, FACTORS: tl.constexpr,
     NP: tl.constexpr, BT: tl.constexpr, BC: tl.constexpr, BR: tl.constexpr, BG: tl.constexpr, STAGES: tl.constexpr,
     PRECISION: tl.constexpr, PTX: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Redo the writes, then pull ``G = d_written + pre ⊗ du + d_raw·weight - shrink·X'`` back through the last.
+    """Redo the writes, then pull ``G = d_written + pre ⊗ du + d_raw·weight + X'·2·d_mean_square/(N·C)`` back.
 
     ``dX = resᵀ·G``, ``dy = post·G``, and parts of ``d_post = G·y``, ``d_res = G·Xᵀ``, ``d_weight = d_rawᵀ·X'``.
     A blend has ``d_shift = Σⱼ dXⱼ`` and parts of ``d_factor = Σ res∘d_res``. It then scales ``dX`` and ``d_res`` by
     its factor, and adds ``G·shift`` to ``d_res``. Single-pass gates end with ``pre``, whose gradient is ``du·X'``.
-    Shapes: d_factor ``[C / BC, T]``, factors ``[T, FACTORS]`` (d_raw, pre, shrink), d_gates ``[C / BC, T, GATES]``,
+    Without rows nothing waits for that, so it is this sweep that gives parts of ``d_pre [C / BC, T, N]``.
+    Shapes: d_factor ``[C / BC, T]``, factors ``[T, FACTORS]`` (d_raw, pre, d_mean_square), d_gates ``[C / BC, T, GATES]``,
     d_weight ``[parts, ROWS, N·C]``. ``base`` may be ``d_streams`` itself: a value is loaded before it is replaced.
     ``continued`` is 0 at a chain's end, where ``d_written`` is not read.
     A program takes BC columns of every stream along ``steps`` tiles of BT tokens.
@@ -219,8 +223,9 @@ def gradients(
     tile, part = tl.program_id(0), tl.program_id(1)
     column, inside = column_span(tile, C, BC, base.dtype.element_ty)
     row = tl.arange(0, BR)[None, None, :]
-    w = _load_weight(weight, tile, tl.arange(0, NP * BC)[:, None], tl.arange(0, BR)[None, :], N, C, ROWS, BC)
-    d_w = tl.zeros_like(w)
+    if ROWS > 0:
+        w = _load_weight(weight, tile, tl.arange(0, NP * BC)[:, None], tl.arange(0, BR)[None, :], N, C, ROWS, BC)
+        d_w = tl.zeros_like(w)
 
     first, end = share(part, steps, tl.cdiv(tokens, BT))
     for step in tl.range(first, end, num_stages=STAGES):
@@ -237,19 +242,27 @@ def gradients(
                 after = _blend(before, factor, shift)
             after = _write(after, y, gate, base.dtype.element_ty, PTX)
 
-        d_raw = tl.sum(tl.load(factors + token * FACTORS + row, live & (row < ROWS), other=0.0), 0)
-        deep = tl.sum(stack(after, NP).reshape(1, NP, BT, BC), 0).permute(0, 2, 1).reshape(NP * BC, BT)
-        d_w = tl.dot(deep, d_raw, d_w, input_precision=PRECISION)
-        projected = unstack(tl.dot(w, d_raw.T, input_precision=PRECISION).reshape(NP, BC, BT).permute(0, 2, 1))
+        if ROWS > 0:
+            d_raw = tl.sum(tl.load(factors + token * FACTORS + row, live & (row < ROWS), other=0.0), 0)
+            deep = tl.sum(stack(after, NP).reshape(1, NP, BT, BC), 0).permute(0, 2, 1).reshape(NP * BC, BT)
+            d_w = tl.dot(deep, d_raw, d_w, input_precision=PRECISION)
+            projected = unstack(tl.dot(w, d_raw.T, input_precision=PRECISION).reshape(NP, BC, BT).permute(0, 2, 1))
 
-        pre_shrink = load_row(factors + token * FACTORS + ROWS, live, N + 1, 2 * NP)
+        pre = load_row(factors + token * FACTORS + ROWS, live, N + (ROWS > 0), 2 * NP)  # then d_mean_square
         du = tl.load(d_read + token * C + column, mask, other=0.0).to(tl.float32)
         g = ()
         for i in tl.static_range(N):
-            total = tl.fma(pre_shrink[i], du, tl.fma(-pre_shrink[N], after[i], projected[i]))
+            if ROWS > 0:
+                total = tl.fma(pre[i], du, tl.fma(pre[N] * (2 / (N * C)), after[i], projected[i]))
+            else:
+                total = pre[i] * du
             later = tl.load(d_written + (token * N + i) * C + column, mask & (continued != 0), other=0.0)
             g += (total + later.to(tl.float32),)
 
+        if d_pre is not None:
+            for i in tl.static_range(N):
+                at = (tile.to(tl.int64) * tokens + token) * N + i
+                tl.store(d_pre + at, tl.sum(du * after[i], 2, keep_dims=True), live)
         if WRITES > 0:
             tl.store(d_branch + token * C + column, weighted_sum(g, gate, 0, 1), mask)
             own = tile.to(tl.int64) * tokens + token
@@ -276,9 +289,10 @@ def gradients(
         if d_shift is not None:
             tl.store(d_shift + token * C + column, d_sum, mask)
 
-    i, down = tl.arange(0, NP)[:, None, None], tile * BC + tl.arange(0, BC)[None, :, None]
-    out = d_weight + part.to(tl.int64) * (ROWS * N * C) + (row * N + i) * C + down
-    tl.store(out, d_w.reshape(NP, BC, BR), (row < ROWS) & (i < N) & (down < C))
+    if ROWS > 0:
+        i, down = tl.arange(0, NP)[:, None, None], tile * BC + tl.arange(0, BC)[None, :, None]
+        out = d_weight + part.to(tl.int64) * (ROWS * N * C) + (row * N + i) * C + down
+        tl.store(out, d_w.reshape(NP, BC, BR), (row < ROWS) & (i < N) & (down < C))
 
 
 @triton.jit

@@ -1,6 +1,5 @@
 """The grids and constants of a step's launches. They are worked out once for each rule and shape."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -10,18 +9,13 @@ from typing import Any
 import torch
 
 from mhc_compile.definition import Rule
-from mhc_compile.kernels.triton import coefficients, fused, runtime, sums, tiles, wide
+from mhc_compile.kernels.triton import coefficients, fused, generate, runtime, sums, tiles, wide
 from mhc_compile.kernels.triton.runtime import Launch
 from mhc_compile.kernels.triton.tiles import Overrides, Tile, ceil_div, padded
 
 _WIDE_COLUMNS = 128
 _WIDE_SPAN = 2048
 _WIDE_ROWS = 32
-
-# Triton would take a Rule, which is a tuple, for so many arguments.
-_Constants = dataclasses.make_dataclass(
-    "Constants", [name for name in Rule._fields if name != "iterations"], frozen=True
-)
 
 
 class Launches:
@@ -46,7 +40,10 @@ class Launches:
         self.tokens, self.rows, self.gates = math.prod(self.leading), rule.rows, rule.gates
         self.side = padded(self.n)
         self.is_wide = self.n > fused.MOST_STREAMS
-        self.factors = ceil_div(self.rows + self.n + 1, 4) * 4  # rows of whole 128-bit words
+        self.factors = ceil_div(self.rows + self.n + 1, 4) * 4 if self.rows else self.n  # rows of whole 128-bit words
+        self.reads_early = not self.is_wide and (rule.single_pass or not self.rows)  # in the sweep that writes
+        self.code, self.constants = generate.of(rule), generate.constants(rule, device)
+        _, (self.biases,), (self.scales,) = rule.shapes(self.width)
         self._precision, self._mix_precision = runtime.dot_precisions(self.chip, dtype, tf32)
         self._ptx = self.chip.is_ampere_or_later and not runtime.INTERPRETED
         self._sizes = {"N": self.n, "C": self.width, "GATES": self.gates}
@@ -64,15 +61,19 @@ class Launches:
 
     def _coefficient_constants(self) -> dict[str, Any]:
         """GT tokens fill a program of 128 threads with one matrix entry each."""
-        side, fields = self.side, {name: value for name, value in self.rule._asdict().items() if name != "iterations"}
-        logits = padded(self.rows - 2 * self.n) if self.rule.mixing == "permutations" else side * side
-        tokens = max(1, 128 // max(logits, side * side))
-        return {**self._sizes, "ROWS": self.rows, "RULE": _Constants(**fields), "NP": side, "BL": logits, "GT": tokens}
+        tokens = max(1, min(128 // self.side**2, 2048 // self.code.largest))
+        sizes = {"N": self.n, "ROWS": self.rows, "GATES": self.gates, "NEXT_GATES": self.rule.next_gates}
+        return sizes | {"SINGLE_PASS": self.rule.single_pass, "NP": self.side, "GT": tokens}
+
+    def _sweep(self, kernel: str) -> Tile:
+        """Without a product, long rows leave fewer partial sums."""
+        tile = self._tile(kernel)
+        return tile if self.rows else tiles.fitted(tile._replace(tokens=tile.tokens // 8, columns=tile.columns * 8), self.width)
 
     @cached_property
     def write_project(self) -> Launch:
-        tile = self._tile("write_project")
-        if self.width % 8:  # such rows are loaded in small pieces, whose addresses would not fit in registers
+        tile = self._sweep("write_project")
+        if self.width % 8 and self.rows:  # such rows are loaded in small pieces, whose addresses would not fit in registers
             tile = tile._replace(tokens=16)
         token_tiles = ceil_div(self.tokens, tile.tokens)
         parts, steps = self._split(ceil_div(self.width, tile.columns), token_tiles, tile.programs)
@@ -88,16 +89,22 @@ class Launches:
         tile, constants = self._tile("read"), self._coefficient_constants()
         tile = tiles.fitted(tile._replace(columns=tile.columns // ceil_div(self.side, 4)), self.width)
         readers = ceil_div(self.tokens, tile.tokens) * ceil_div(self.width, tile.columns)
-        programs = ceil_div(self.tokens, constants["GT"]) + readers * (self.is_wide or not self.rule.single_pass)
-        parts = (self.project if self.is_wide else self.write_project).grid[1]
+        programs = ceil_div(self.tokens, constants["GT"]) + readers * (not self.reads_early)
         return self._launch(
-            coefficients.read, (programs,), self.tokens, parts, self.rule.iterations,
-            **constants, BT=tile.tokens, BC=tile.columns, num_warps=tile.warps,
+            coefficients.read, (programs,), self.tokens, self.projection_parts,
+            **constants, C=self.width, PRE=self.code.pre, FORWARD=self.code.forward, BS=padded(self.rule.statistics),
+            BT=tile.tokens, BC=tile.columns, num_warps=tile.warps,
         )  # fmt: skip
 
     @cached_property
-    def replay_parts(self) -> int:
-        return ceil_div(self.width, _WIDE_COLUMNS if self.is_wide else self.replay.constants["BC"])
+    def projection_parts(self) -> int:
+        return (self.project if self.is_wide else self.write_project).grid[1] if self.rows else 0
+
+    @cached_property
+    def pre_parts(self) -> int:
+        """Those of ``d_pre``."""
+        finder = None if self.is_wide else self.replay if self.rows else self.gradients
+        return ceil_div(self.width, _WIDE_COLUMNS if finder is None else finder.constants["BC"])
 
     @cached_property
     def replay(self) -> Launch:
@@ -111,22 +118,22 @@ class Launches:
     @cached_property
     def coefficient_gradients(self) -> Launch:
         constants = self._coefficient_constants()
-        warps = 1 if self.side <= 8 and self.rule.mixing != "permutations" else 4  # one warp needs no barrier
+        warps = 1 if self.code.largest <= 64 else 4  # one warp needs no barrier
         constants["GT"] = max(1, constants["GT"] // 2)
         return self._launch(
             coefficients.coefficient_gradients, (ceil_div(self.tokens, constants["GT"]),),
-            self.tokens, self.rule.iterations,
-            **constants, PARTS=self.replay_parts, FACTORS=self.factors, num_warps=warps,
+            self.tokens, **constants, BIASES=self.biases, SCALES=self.scales, BACKWARD=self.code.backward,
+            PARTS=self.pre_parts, FACTORS=self.factors, num_warps=warps,
         )  # fmt: skip
 
     @cached_property
     def gradients(self) -> Launch:
-        return self._gradients(self._tile("gradients"))
+        return self._gradients(self._sweep("gradients"))
 
     @cached_property
     def gradients_with_shifts(self) -> Launch:
         """For two writes with a blend, where a third stage would overflow shared memory."""
-        tile = self._tile("gradients")
+        tile = self._sweep("gradients")
         return self._gradients(tile._replace(stages=min(tile.stages, 2)))
 
     def _gradients(self, tile: Tile) -> Launch:
@@ -142,19 +149,19 @@ class Launches:
     def add_partials(self, weight_parts: int, gate_parts: int) -> Launch:
         if (launch := self._sums.get((weight_parts, gate_parts))) is None:
             width = self.n * self.width
-            sizes = (3, self.rows, self.rows * width, self.tokens * self.gates * bool(gate_parts))
+            sizes = (self.scales, self.biases, self.rows * width, self.tokens * self.gates * bool(gate_parts))
             spans = (sums.MIXER_SPAN, sums.MIXER_SPAN, sums.WEIGHT_SPAN, sums.GATES_SPAN)
             programs = sum(ceil_div(size, span.value) for size, span in zip(sizes, spans, strict=True))
             launch = self._sums[weight_parts, gate_parts] = self._launch(
                 sums.add_partials, (programs,), self.tokens, self.coefficient_gradients.grid[0], weight_parts,
-                WIDTH=width, ROWS=self.rows, GATES=self.gates, GATE_PARTS=gate_parts,
+                WIDTH=width, ROWS=self.rows, BIASES=self.biases, SCALES=self.scales, GATES=self.gates, GATE_PARTS=gate_parts,
             )  # fmt: skip
         return launch
 
     @cached_property
     def wide_replay(self) -> Launch:
         return self._launch(
-            wide.replay, (self.tokens * self.replay_parts,), self.tokens,
+            wide.replay, (self.tokens * self.pre_parts,), self.tokens,
             **self._sizes, BC=_WIDE_COLUMNS, PRECISION=self._mix_precision, PTX=self._ptx, num_warps=2,
         )  # fmt: skip
 

@@ -95,21 +95,25 @@ def forward(
     written = None if branch is None else streams.new_empty(*streams.shape)
     after = streams if written is None else written
     read = streams.new_empty(*run.leading, run.width)
-    following, statistics = _floats(streams, *run.leading, run.gates), _floats(streams, *run.leading, run.rows + 1)
-    partial = _floats(streams, (run.project if run.is_wide else run.write_project).grid[1], run.tokens, run.rows + 1)
-    early, late = (read, None) if rule.single_pass and not run.is_wide else (None, read)
+    following, statistics = (_floats(streams, *run.leading, size) for size in (rule.next_gates, rule.statistics))
+    partial = _floats(streams, run.projection_parts, run.tokens, run.rows + 1)
+    early, late = (read, None) if run.reads_early else (None, read)
+    used = gates if rule.single_pass and (run.is_wide or not run.rows) else None
+    mixer = bias, scale, run.constants
+    finish = functools.partial(run.read, after, used, partial, *mixer, late, following, statistics, _distinct(after))
     with runtime.on(run.device):
         if run.is_wide:
             if branch is not None and gates is not None:
                 _replay_wide(run, _Writes.of(streams, [branch], [gates], [blend]), None, None, written)
-            run.project(after.contiguous(), weight, partial)
+            if run.rows:
+                run.project(after.contiguous(), weight, partial)
         else:
-            factor, shift = blend or (None, None)
-            run.write_project(
-                streams, branch, gates, factor, shift, weight, written, early, partial, _distinct(streams)
-            )
-        used = gates if rule.single_pass and run.is_wide else None
-        run.read(after, used, partial, bias, scale, late, following, statistics, _distinct(after))
+            if not run.rows:
+                finish()
+            write, pre = (branch, gates, *(blend or (None, None))), None if run.rows else statistics
+            run.write_project(streams, *write, weight, pre, written, early, partial, _distinct(streams))
+        if run.is_wide or run.rows:
+            finish()
     return written, read, following, statistics
 
 
@@ -132,7 +136,7 @@ def backward(
     run, writes = tiled.launches(base, rule), _Writes.of(base, branches, gates, blends)
     d_branch = branches[-1].new_empty(*d_read.shape) if branches else None
     d_shift = base.new_empty(*d_read.shape) if blends and blends[-1] is not None else None
-    only_adds = rule.mixing == "identity" and d_shift is None
+    only_adds = not rule.entries and d_shift is None
     with runtime.on(run.device):
         while len(writes.branches) > MOST_WRITES:
             rebuilt = base.new_empty(*base.shape)
@@ -146,26 +150,34 @@ def backward(
         else:
             d_streams = base.new_empty(*base.shape)
             before = d_streams if len(writes.branches) > MOST_WRITES_TWICE else None
-            d_pre = _replay(run, writes, None if rule.single_pass else d_read, before)
+            d_pre = _replay(run, writes, None if run.reads_early else d_read, before)
         if before is not None:
             writes = writes.part(before, -1)
 
-        launch, factors = run.coefficient_gradients, _floats(base, run.tokens, run.factors)
-        partials = [_floats(base, launch.grid[0], 3), _floats(base, launch.grid[0], run.rows)]
+        launch, factors = run.coefficient_gradients, _floats(base, run.tokens, run.factors) if run.rows else statistics
+        partials = [_floats(base, launch.grid[0], run.scales), _floats(base, launch.grid[0], run.biases)]
         used = gates[-1] if rule.single_pass and gates else None
+        if not (run.rows or run.is_wide or rule.single_pass):
+            d_pre = _floats(base, run.pre_parts, run.tokens, run.n)
         seeds = d_pre, statistics if d_gates is None else d_gates
-        launch(statistics, bias, scale, used, *seeds, factors, partials[1], partials[0], int(d_gates is not None))
+        arguments = statistics, bias, scale, run.constants, used, *seeds, factors, partials[1], partials[0]
+        if run.rows:
+            launch(*arguments, int(d_gates is not None))
 
         if run.is_wide:
             after, d_streams = base.contiguous() if written is None else written, base.new_empty(*base.shape)
-            partials.append(_floats(base, run.weight_gradient.grid[2], *weight.shape))
-            run.weight_gradient(after, factors, partials[-1])
+            partials.append(_floats(base, run.weight_gradient.grid[2] if run.rows else 1, *weight.shape))
+            if run.rows:
+                run.weight_gradient(after, factors, partials[-1])
             run.read_gradient(after, weight, factors, d_written, d_read, d_streams)
             if d_branch is not None:
                 d_after, d_streams = d_streams, d_streams if only_adds else after
                 partials += _write_gradients(run, writes, d_after, d_streams, d_branch, d_shift)
         else:
-            partials += _gradients(run, writes, weight, factors, d_written, d_read, d_streams, d_branch, d_shift)
+            results = d_streams, d_branch, d_shift, None if run.rows else d_pre
+            partials += _gradients(run, writes, weight, factors, d_written, d_read, *results)
+        if not run.rows:
+            launch(*arguments, int(d_gates is not None))
 
         d_blend = () if d_shift is None else (partials.pop().sum(), d_shift)
         d_scale, d_bias, d_weight, *d_gate = totals = tuple(map(torch.empty_like, (scale, bias, weight, *gates[-1:])))
@@ -212,7 +224,7 @@ def _replay(run: Launches, writes: _Writes, d_read: Tensor | None, before: Tenso
     if d_read is None and before is None:
         return None
     base, branches, gates, factors, shifts = writes
-    d_pre = None if d_read is None else _floats(base, run.replay_parts, run.tokens, run.n)
+    d_pre = None if d_read is None else _floats(base, run.pre_parts, run.tokens, run.n)
     earlier, blended = len(branches) - 1, 0
     if factors is not None:
         blended = sum(1 << k for k, shift in enumerate(shifts) if shift is not None)
@@ -238,6 +250,7 @@ def _gradients(
     d_streams: Tensor,
     d_branch: Tensor | None,
     d_shift: Tensor | None,
+    d_pre: Tensor | None,
 ) -> list[Tensor]:
     """The partial gradients of the weight and, where the step has them, of the gates and the blend's factor."""
     launch = run.gradients_with_shifts if len(writes.shifts) > 1 and writes.blend_factors is not None else run.gradients
@@ -245,7 +258,7 @@ def _gradients(
     d_weight = _floats(d_read, parts, *weight.shape)
     d_gates = None if d_branch is None else _floats(d_read, column_tiles, run.tokens, run.gates)
     d_factor = None if d_shift is None else _floats(d_read, column_tiles, run.tokens)
-    results = d_streams, d_branch, d_gates, d_weight, d_factor, d_shift
+    results = d_streams, d_branch, d_gates, d_weight, d_factor, d_shift, d_pre
     seeds = d_streams if d_written is None else d_written, d_read
     launch(*writes, weight, factors, *seeds, *results, _distinct(writes.base), int(d_written is not None))
     return [partial for partial in (d_weight, d_gates, d_factor) if partial is not None]
@@ -254,7 +267,7 @@ def _gradients(
 def _replay_wide(
     run: Launches, writes: _Writes, d_read: Tensor | None, before: Tensor | None, after: Tensor | None = None
 ) -> Tensor | None:
-    d_pre = None if d_read is None else _floats(d_read, run.replay_parts, run.tokens, run.n)
+    d_pre = None if d_read is None else _floats(d_read, run.pre_parts, run.tokens, run.n)
     run.wide_replay(*writes, d_read, before, after, d_pre, _distinct(writes.base))
     return d_pre
 

@@ -29,14 +29,15 @@ def _add(
 @triton.jit(do_not_specialize=["tokens", "mixer_parts", "weight_parts"])
 def add_partials(
     partials: tl.tuple, totals: tl.tuple, tokens: tl.tensor, mixer_parts: tl.tensor, weight_parts: tl.tensor,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, GATES: tl.constexpr, GATE_PARTS: tl.constexpr,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, BIASES: tl.constexpr, SCALES: tl.constexpr,
+    GATES: tl.constexpr, GATE_PARTS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Sum the gradients of scale, bias, weight and, if there is a write, gates over their leading axis.
 
     A program takes one block of one of them. Moves each partial sum once. Accumulates in float32.
     """
-    program = _add(tl.program_id(0), partials[0], totals[0], mixer_parts, 3, MIXER_SPAN)
-    program = _add(program, partials[1], totals[1], mixer_parts, ROWS, MIXER_SPAN)
+    program = _add(tl.program_id(0), partials[0], totals[0], mixer_parts, SCALES, MIXER_SPAN)
+    program = _add(program, partials[1], totals[1], mixer_parts, BIASES, MIXER_SPAN)
     program = _add(program, partials[2], totals[2], weight_parts, ROWS * WIDTH, WEIGHT_SPAN)
     if len(totals) == 4:
         _add(program, partials[3], totals[3], GATE_PARTS, tokens.to(tl.int64) * GATES, GATES_SPAN)

@@ -24,7 +24,6 @@ from mhc_compile.kernels.variants import Sample, Unusable, Variant
 
 log = logging.getLogger(__name__)
 
-MOST_ROUNDS = 3  # of Sinkhorn. Their number is an argument of the same machine code, and errors fade as they converge.
 PROCESSORS = 2  # on so few, even a sample's programs loop and leave several partial sums
 _REPORT = "Please report this with the output of `mhc-compile check`"
 
@@ -60,7 +59,6 @@ def verify(variant: Variant) -> Tiled:
 
 @_or_unusable()
 def with_tiles(variant: Variant, overrides: Overrides) -> Tiled:
-    variant = variant._replace(rule=variant.rule._replace(iterations=min(variant.rule.iterations, MOST_ROUNDS)))
     with runtime.on(variant.device):
         overrides, kernels = _fit(variant, overrides)
         confirm(variant, overrides, kernels)

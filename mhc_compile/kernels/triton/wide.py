@@ -75,7 +75,7 @@ def project(
     WIDTH: tl.constexpr, ROWS: tl.constexpr, PRECISION: tl.constexpr,
     BT: tl.constexpr, BC: tl.constexpr, BR: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Parts of ``weight · vec(X)`` and ``Σ X²``.
+    """Parts of ``weight · vec(X)`` and ``mean(X²)``.
 
     Shapes: streams ``[T, WIDTH]``, weight ``[ROWS, WIDTH]``, partial ``[parts, T, ROWS + 1]``.
     A program takes BT tokens and BR rows along ``steps`` tiles of BC columns.
@@ -97,7 +97,7 @@ def project(
         squares += x * x
     out = partial + (part.to(tl.int64) * tokens + token) * (ROWS + 1)
     tl.store(out + row, product, live & (row < ROWS))
-    tl.store(out + ROWS, tl.sum(squares, 1, keep_dims=True), live & (first_row == 0))
+    tl.store(out + ROWS, tl.sum(squares, 1, keep_dims=True) / WIDTH, live & (first_row == 0))
 
 
 @triton.jit(do_not_specialize=["tokens", "steps"])
@@ -133,9 +133,9 @@ def read_gradient(
     N: tl.constexpr, C: tl.constexpr, ROWS: tl.constexpr, FACTORS: tl.constexpr, PRECISION: tl.constexpr,
     BT: tl.constexpr, BC: tl.constexpr, BR: tl.constexpr,
 ) -> None:  # fmt: skip
-    """``G = d_written + pre ⊗ du + d_raw·weight - shrink·X'``.
+    """``G = d_written + pre ⊗ du + d_raw·weight + X'·2·d_mean_square/(N·C)``.
 
-    Shapes: after, d_written and d_after ``[T, N, C]``, factors ``[T, FACTORS]`` (d_raw, pre, shrink).
+    Shapes: after, d_written and d_after ``[T, N, C]``, factors ``[T, FACTORS]`` (d_raw, pre, d_mean_square).
     A program takes BT tokens and BC columns of one stream, BR weight rows at a time.
     Moves ``(3N + 1)·C`` values a token. Accumulates in float32.
     """
@@ -154,7 +154,8 @@ def read_gradient(
         w = tl.load(weight + (row[:, None] * N + i) * C + column, (row[:, None] < ROWS) & (column < C), other=0.0)
         total = tl.dot(d_raw, w.to(tl.float32), total, input_precision=PRECISION)
     total += tl.load(own + ROWS + i, live) * tl.load(d_read + token * C + column, mask).to(tl.float32)
-    total -= tl.load(own + ROWS + N, live) * tl.load(after + at, mask).to(tl.float32)
+    if ROWS > 0:
+        total += tl.load(own + ROWS + N, live) * (2 / (N * C)) * tl.load(after + at, mask).to(tl.float32)
     if d_written is not None:
         total += tl.load(d_written + at, mask).to(tl.float32)
     tl.store(d_after + at, total, mask)

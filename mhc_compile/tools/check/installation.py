@@ -71,7 +71,7 @@ def _paths(steps: list[Variant]) -> tuple[str, list[KernelPath], list[str]]:
             kernels.require("cpp", steps[0].rule, device, dtype)
         except MHCError as error:
             return "reference", [reference] * len(steps), [str(error)]
-    if (name := kernels.choose("auto", device, dtype)) != "auto":
+    if (name := kernels.choose("auto", device, dtype, steps[0].rule)) != "auto":
         return name, [kernels.load(name)] * len(steps), []
     paths = list(map(checked.Checked(falls_back=True).path, steps))
     return "reference" if reference in paths else "triton", paths, []

@@ -65,8 +65,10 @@ class _Trial(Trial):
         return mixer_path(site.root, mixer) if path is None else f"{path}.{mixer[1]}".lstrip(".")
 
     def _pre(self, site: Site, mixer: Sequence[Tensor], statistics: Tensor, used: Tensor | None = None) -> Tensor:
-        self.weights.append(getattr(site.owner, f"{site.mixer[1]}_weight"))
-        pre = definition.coefficients(statistics[..., :-1], mixer[1], mixer[2], site.rule)[0]
+        self.weights.append(getattr(site.owner, f"{site.mixer[1]}_bias"))
+        if site.rule.static:
+            return statistics
+        pre = definition.coefficients(statistics[..., :-1], statistics[..., -1:], mixer[1], mixer[2], site.rule)[0]
         return definition.reading(pre, used, site.rule)
 
     def opened(self, site: Site, mixer: Sequence[Tensor], gates: Tensor, statistics: Tensor) -> None:
