@@ -48,6 +48,7 @@ ROWS = {
     "gpu-llama-7168": Row(partial(targets.gpu_llama, width=7168, most=6.7), "targets", "cuda"),
     "spelled": Row(wired.spelled, "targets"),
     "layer": Row(wired.layer, "targets"),
+    "mixings": Row(wired.mixings, "targets"),
     "memory": Row(targets.memory, "targets"),
     "memory-blocks": Row(targets.memory_blocks, "targets"),
     "compile": Row(partial(targets.compile_time, most=1.3), "targets"),

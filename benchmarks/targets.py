@@ -15,7 +15,7 @@ from benchmarks.contestants import OURS, PLAIN, STUBS, Build, Workload
 from benchmarks.peers import BY_HAND, LIGER
 from benchmarks.race import COPY, compile_in, copy_bytes, copying, race
 from benchmarks.records import Figure, Result, percent_over
-from benchmarks.setting import Setting
+from benchmarks.setting import Setting, on_threads
 from mhc_compile.tools.measure.memory import measure_memory
 from mhc_compile.tools.measure.timing import time_step
 
@@ -30,14 +30,10 @@ def _against(workload: Workload, *peers: str) -> dict[str, Build]:
 
 def cpu_connection(setting: Setting, threads: int) -> Result:
     sites, tokens, width = setting.size((SITES, 2048, 512), (2, 16, 16))
-    before = torch.get_num_threads()
-    torch.set_num_threads(threads)
-    try:
+    with on_threads(threads):
         run = race(
             setting, _against(contestants.connection(setting, sites, tokens, width), BY_HAND), 15, 9, with_memory=True
         )
-    finally:
-        torch.set_num_threads(before)
     ours, theirs = run.total(OURS, less=STUBS), run.total(BY_HAND, less=STUBS)
     figures = [
         Figure.of(

@@ -11,8 +11,8 @@ from benchmarks.by_hand import Branches
 from benchmarks.contestants import OURS, PLAIN, STUBS, Workload
 from benchmarks.race import race, started
 from benchmarks.records import Figure, Result
-from benchmarks.setting import Setting
-from mhc_compile import HyperConnection
+from benchmarks.setting import Setting, on_threads
+from mhc_compile import HyperConnection, register_mixing
 from mhc_compile.tools.measure.memory import measure_memory
 
 INDUCTOR = "under Inductor"
@@ -61,13 +61,37 @@ def spelled(setting: Setting) -> Result:
     saved = {name: measure_memory(started(build()), setting.device).saved for name, build in builds.items()}
     unit = many * tokens * width * setting.dtype.itemsize
     figures = [
-        Figure.of("Speed against plain Inductor", speed, "×", at_least=2.5),
+        Figure.of("Speed against plain Inductor", speed, "×", at_least=3),
         *run.peaks(STUBS),
         Figure(f"Saved at {many} sites", (saved["spelled"] - saved[PLAIN]) / unit, "C", at_most=1.5),
         Figure("The same for a chain of ours", (saved["rewritten"] - saved[PLAIN]) / unit, "C"),
     ]
     where = f"transformers' DeepSeek-V4 connections, {setting.dtype}, {tokens} tokens, C = {width}, {sites} sites"
     return Result(where, figures, rounds=len(speed))
+
+
+def mixings(setting: Setting) -> Result:
+    """The connection with static mixers, and with a registered mixing, against the default."""
+    sites, tokens, width = setting.size((24, *((8192, 4096) if setting.on_gpu else (2048, 512))), (2, 16, 16))
+    register_mixing("benchmarked", _in_logs)
+    plain = contestants.connection(setting, sites, tokens, width)
+    ways = {"static": functools.partial(plain.ours, static=True)}
+    ways["registered"] = functools.partial(plain.ours, mixing="benchmarked")
+    with on_threads(1):
+        run = race(setting, {OURS: plain.ours, STUBS: plain.stubs, **ways}, 10, 9, with_memory=True)
+    ours, static, registered = (run.total(name, less=STUBS) for name in (OURS, *ways))
+    figures = [
+        Figure.of("Speed with static=True", ours / static, "×", at_least=1.6),
+        Figure.of("Time with ten rounds of Sinkhorn in the log domain", registered / ours, "×", at_most=1.15),
+    ]
+    where = f"The connection, {setting.dtype}, {tokens} tokens, C = {width}, {sites} sites, one CPU thread"
+    return Result(where, [*figures, *run.peaks(STUBS)], rounds=len(ours))
+
+
+def _in_logs(logits: Tensor) -> Tensor:
+    for axis in (-1, -2) * 10:
+        logits = logits.log_softmax(axis)
+    return logits.exp()
 
 
 def layer(setting: Setting) -> Result:

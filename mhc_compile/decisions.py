@@ -181,7 +181,9 @@ def _kernel_path(requested: str, device: torch.device, dtype: torch.dtype, rule:
     """A model on the meta device has yet to choose its hardware."""
     if device.type != "meta" or requested != "auto":
         return kernels.describe(requested, device, dtype, rule)
-    return ", ".join(f"{kernels.describe(requested, torch.device(kind), dtype, rule)} on {kind}" for kind in ("cuda", "cpu"))
+    return ", ".join(
+        f"{kernels.describe(requested, torch.device(kind), dtype, rule)} on {kind}" for kind in ("cuda", "cpu")
+    )
 
 
 def _blocks(run: Run, sites: Mapping[fx.Node, records.Site]) -> Iterator[records.Block]:

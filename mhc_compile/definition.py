@@ -160,7 +160,9 @@ def coefficients(
     if (own := rule.own) is not None:
         found = evaluate(own, {"raw": raw, "mean_square": mean_square, "bias": bias, "scale": scale})
         gates = found.get("gates", bias[:0])
-        return found["pre"].expand(*tokens, n), (gates if rule.next_gates != 1 else gates[..., None]).expand(*tokens, -1)
+        return found["pre"].expand(*tokens, n), (gates if rule.next_gates != 1 else gates[..., None]).expand(
+            *tokens, -1
+        )
     sizes = (n, n, rule.logits - 2 * n)
     pre, post, res = bias.split(sizes)
     if rule.rows:

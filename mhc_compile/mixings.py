@@ -152,13 +152,19 @@ def _try_out(name: str, function: Function, start: Callable[[int], Tensor], stre
         if not (first.ndim and 0 < first.numel() <= MOST_LOGITS and first.isfinite().all()):
             raise refuse(f"start({streams}) must give 1 to {MOST_LOGITS} finite logits, with at least one axis")
         wave = torch.arange(len(_SPREADS) * first.numel(), dtype=torch.float64).add(1).square().sin()
-        samples = first + (torch.tensor(_SPREADS)[:, None] * wave.view(len(_SPREADS), -1)).float().view(-1, *first.shape)
+        samples = first + (torch.tensor(_SPREADS)[:, None] * wave.view(len(_SPREADS), -1)).float().view(
+            -1, *first.shape
+        )
         matrices, wanted = function(samples.clone()), (len(_SPREADS), streams, streams)
         if not isinstance(matrices, Tensor) or matrices.shape != wanted or not matrices.is_floating_point():
-            found = f"{matrices.dtype} {list(matrices.shape)}" if isinstance(matrices, Tensor) else type(matrices).__name__
+            found = (
+                f"{matrices.dtype} {list(matrices.shape)}" if isinstance(matrices, Tensor) else type(matrices).__name__
+            )
             raise refuse(f"for logits {list(samples.shape)} it must return floats {list(wanted)}, not {found}")
         if matrices.requires_grad:
-            raise refuse("it uses a parameter of its own, which nothing would train or save. Make that one of the logits")
+            raise refuse(
+                "it uses a parameter of its own, which nothing would train or save. Make that one of the logits"
+            )
         alone = torch.stack([function(sample.clone()) for sample in samples])
     except MHCError:
         raise

@@ -28,7 +28,10 @@ def check_kernels(graph: fx.Graph, layout: Layout) -> None:
             mixer, branch, at = node.args[3:6], _dtype(node.args[1], dtype), BLEND - 1
             earlier = blends[producer(node.args[0])] if node.args[REPLAY] else ()
             blends[node] = *earlier, len(node.args) > BLEND
-        mixer_dtypes = tuple(dtypes.get(part.args[0] if part.target == "new_empty" else part) or _dtype(part, torch.float32) for part in mixer)
+        mixer_dtypes = tuple(
+            dtypes.get(part.args[0] if part.target == "new_empty" else part) or _dtype(part, torch.float32)
+            for part in mixer
+        )
         step = rule.text, width, nodes.device(add), dtype, mixer_dtypes, branch, blends.get(node, ())
         node.update_arg(at, ops.checked_path(node.args[at], *step))
 

@@ -100,7 +100,9 @@ def detect(graph: fx.Graph, planned: bool = False) -> Detection:
         summands = detector.sites[add].split.other_tensors if add in detector.sites else add.all_input_nodes
         if add not in own.replaced and (count := widened.stream_count(summands, facts)):
             cause = own.causes.get(add, "nothing reads them as mHC does")
-            own.missed.setdefault(add, f"it writes into the model's own {count} streams, and stays unfused, because {cause}")
+            own.missed.setdefault(
+                add, f"it writes into the model's own {count} streams, and stays unfused, because {cause}"
+            )
     adds = [node for node in graph.nodes if readings.is_add(node)]
     return Detection(graph, facts, detector.trunk, detector.sites, skipped, own, adds)
 

@@ -28,9 +28,7 @@ _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 RESHAPES = frozenset(
     ["view", "reshape", "view_as", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous", "clone"]
 )
-_STRIDED = frozenset(
-    [*nodes.TRANSPOSITIONS, "getitem", "select", "narrow", "expand", "expand_as", "broadcast_to"]
-)
+_STRIDED = frozenset([*nodes.TRANSPOSITIONS, "getitem", "select", "narrow", "expand", "expand_as", "broadcast_to"])
 _SPLITS = frozenset(["split", "chunk", "unbind", "tensor_split", "split_with_sizes"])
 _REORDERS = "it mixes or reorders tokens"
 
@@ -112,7 +110,10 @@ def is_copy(node: fx.Node) -> bool:
         return False
     before, after = nodes.example(source).dtype, nodes.example(node).dtype
     if name == "dropout":
-        return nodes.argument(node, "p", None, 1) == 0 or nodes.argument(node, "training", None, 2) is False
+        return (
+            nodes.argument(node, "p", None, 1) == 0
+            or nodes.argument(node, "training", node.kwargs.get("train"), 2) is False
+        )
     return before in _DTYPES and after in _DTYPES if name in CASTS else name in RESHAPES and before == after
 
 
@@ -168,6 +169,13 @@ def _labels(node: fx.Node) -> tuple[list[fx.Node], list[str], str]:
         for term, size in zip(terms, [*ranks, rank], strict=True)
     ]
     return operands, spelled[:-1], spelled[-1]
+
+
+def is_permuting_einsum(node: fx.Node) -> bool:
+    if op(node) != "einsum" or not isinstance(node.args[0], str) or not nodes.is_float(node):
+        return False
+    before, _, after = node.args[0].replace(" ", "").partition("->")
+    return sorted(before) == sorted(after)
 
 
 def is_euclidean_norm(node: fx.Node) -> bool:
@@ -247,6 +255,11 @@ class Elements:
         source: Any = node.args[0] if node.args else None
         if is_copy(node):
             return Ref(source, ref.places, ref.steps, nodes.example(source).dtype, len(users(source)) > 1)
+        if is_permuting_einsum(node):
+            source = tensors.tree_leaves(node.args[1:])[0]
+            return self._follow(
+                ref, source, torch.einsum(node.args[0], torch.empty(sizes(source), device="meta")).stride()
+            )
         split = None
         if name == "getitem" and isinstance(source, fx.Node) and op(source) in _SPLITS and source.args:
             split, source = source, source.args[0]

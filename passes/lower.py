@@ -39,8 +39,15 @@ def _fix_numbers(step: Step) -> None:
         float(number)
     for node in step.parameters:
         int(nodes.example(node).numel())
-    for node in (*(node for search in step.searches for node in search.seen), *(step.traced.values if step.traced else ())):
-        if nodes.is_tensor(node) and not nodes.elements(node) % tensors.hint(tokens) and (own := nodes.elements(node) // tensors.hint(tokens)):  # type: ignore[operator]
+    for node in (
+        *(node for search in step.searches for node in search.seen),
+        *(step.traced.values if step.traced else ()),
+    ):
+        if (
+            nodes.is_tensor(node)
+            and not nodes.elements(node) % tensors.hint(tokens)
+            and (own := nodes.elements(node) // tensors.hint(tokens))
+        ):  # type: ignore[operator]
             bool(nodes.example(node).numel() == tokens * own)
 
 
@@ -49,7 +56,10 @@ def _pieces(node: fx.Node, factors: Factors) -> list[tuple[Any, bool]]:
     pieces = []
     for size, axis in zip(nodes.example(node).shape, layouts.by_axis(factors, sizes(node)), strict=True):
         is_alone = sum(item.is_token for item in axis) == 1
-        pieces += [(size // layouts.own_size(axis) if item.is_token and is_alone else item.size, item.is_token) for item in axis]
+        pieces += [
+            (size // layouts.own_size(axis) if item.is_token and is_alone else item.size, item.is_token)
+            for item in axis
+        ]
     return pieces
 
 
@@ -141,7 +151,9 @@ class _Lowering:
         if not _leads(factors):
             pieces = _pieces(node, factors)
             order = sorted(range(len(pieces)), key=lambda at: not pieces[at][1])
-            value = value.reshape(self._shape((pieces[at][0] for at in order), streams)).permute(np.argsort(order).tolist())
+            value = value.reshape(self._shape((pieces[at][0] for at in order), streams)).permute(
+                np.argsort(order).tolist()
+            )
         value = value.reshape(self._shape(example.shape, streams)).to(example.dtype)
         value = laid_out(value if example.requires_grad else value.detach(), memory_order(example))
         value.node.meta["example_value"] = example

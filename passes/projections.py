@@ -27,6 +27,7 @@ from mhc_compile.passes.elements import (
     has_bias,
     is_copy,
     is_euclidean_norm,
+    is_permuting_einsum,
     is_reflected,
     op,
     same,
@@ -36,7 +37,10 @@ from mhc_compile.passes.elements import (
 from mhc_compile.passes.facts import Facts
 
 FUNCTION = "an autograd.Function"  # its backward is its own, so it is meant to stay as it is
-_KEEP_STREAMS = {*nodes.VIEWS, "expand", "broadcast_to", "mul", "div", "pow", "square", "rms_norm", "normalize"} - {"detach", "data"}
+_KEEP_STREAMS = {*nodes.VIEWS, "expand", "broadcast_to", "mul", "div", "pow", "square", "rms_norm", "normalize"} - {
+    "detach",
+    "data",
+}
 _MOVES = {*nodes.VIEWS, "expand", "cat", "concat", "stack", "repeat"} - {"data"}
 _TAKE_SIZES = {*nodes.RESHAPES, "expand", "broadcast_to", "new_zeros", "new_ones"}
 
@@ -106,6 +110,8 @@ class Traced:
             node = heapq.heappop(waiting)[1]
             inputs = [item for item in node.all_input_nodes if nodes.carries_tensors(item) and item not in facts.static]
             inputs = inputs[:1] if is_copy(node) else inputs
+            if op(node) != "detach" and not facts.inputs[node] and not like_streams.isdisjoint(inputs):
+                continue  # it takes only their dtype and device
             if node in met or not (inputs and nodes.carries_tensors(node)):
                 continue
             met.add(node)
@@ -114,10 +120,10 @@ class Traced:
             try:
                 if like_streams.isdisjoint(inputs):
                     self._keep(node, self._small(node))
+                elif op(node) in _KEEP_STREAMS or is_copy(node) or is_permuting_einsum(node):
+                    like_streams.add(node)
                 elif op(node) in SUMS or is_euclidean_norm(node):
                     self._keep(node, self._reduction(node))
-                elif op(node) in _KEEP_STREAMS or is_copy(node):
-                    like_streams.add(node)
                 else:
                     raise Miss(f"{nodes.name(node) or 'an op'} on the streams")
             except (Miss, Unsupported) as error:
@@ -141,7 +147,9 @@ class Traced:
 
     def _small(self, node: fx.Node) -> Any:
         """Run one op on traced values and parameters."""
-        if node.target is nodes.unseen or any("attribute" in item.meta and not nodes.is_tensor(item) for item in node.all_input_nodes):
+        if node.target is nodes.unseen or any(
+            "attribute" in item.meta and not nodes.is_tensor(item) for item in node.all_input_nodes
+        ):
             raise Unsupported(FUNCTION)
         if is_copy(node):
             source = self._argument(node.args[0], node)
@@ -230,7 +238,9 @@ class Traced:
         static = [item.node for item in (*product.static, *filter(None, [bias]))]
         self._require_free({*elements.seen, self.first or ref.node}, self.streams.node, *static)
         if (product.power, product.static) == (2, ()):
-            found = builder.apply("mul", np.broadcast_to(self._mean_square, count), round(product.number * self.length, 12))
+            found = builder.apply(
+                "mul", np.broadcast_to(self._mean_square, count), round(product.number * self.length, 12)
+            )
         elif product.power == 1 and product.static:
             weight, *gains = sorted(product.static, key=lambda item: same(item.places, item.places[:1]))
             if not all(same(item.places, item.places[:1]) for item in gains):
@@ -254,7 +264,11 @@ class Traced:
                 raise Miss("a projection that takes the streams in another order")
             return _Factors(power=1)
         if elements.is_static(ref):
-            return _Factors(static=(ref,)) if np.ptp(ref.places) else _Factors(small=(self._one(found, self._parameter(node)),))
+            return (
+                _Factors(static=(ref,))
+                if np.ptp(ref.places)
+                else _Factors(small=(self._one(found, self._parameter(node)),))
+            )
         if node in self.values:
             return _Factors(small=(self._one(found, self.values[node]),))
         if both := elements.pair(ref, "mul"):
@@ -280,9 +294,16 @@ class Traced:
         node, builder = ref.node, self.builder
         source, is_rms = nodes.argument(node, "input", None, 0), op(node) == "rms_norm"
         axes = len(nodes.argument(node, "normalized_shape", (), 1)) if is_rms else 1
-        is_last = is_rms or (nodes.argument(node, "p", 2) == 2 and nodes.argument(node, "dim", 1) in (-1, len(sizes(node)) - 1))
+        is_last = is_rms or (
+            nodes.argument(node, "p", 2) == 2 and nodes.argument(node, "dim", 1) in (-1, len(sizes(node)) - 1)
+        )
         inner = self._factors(elements.operand(ref, source), elements)
-        if not is_last or inner != _Factors(power=1) or math.prod(sizes(node)[-axes:]) != self.length or np.ptp(ref.places) >= self.length:
+        if (
+            not is_last
+            or inner != _Factors(power=1)
+            or math.prod(sizes(node)[-axes:]) != self.length
+            or np.ptp(ref.places) >= self.length
+        ):
             raise Miss("a norm that is not over all the streams of a token")
         given = nodes.argument(node, "eps", None if is_rms else 1e-12, 3)
         if given is None and nodes.example(source).itemsize < 4:

@@ -133,7 +133,12 @@ class Rewriter(SiteBuilder):
         width = int(tokens.pop(connection.axis))  # a mixer has one width, so the graph must too
         rule, parts = connection.rule, self.mixers[mixer]
         path = kernels.choose(connection.tuning.kernels, example.device, connection.stream_dtype(example), rule)
-        arguments = (values, *(definition.static_mixer(parts[0], rule, width) if rule.static else parts), rule.text, path)
+        arguments = (
+            values,
+            *(definition.static_mixer(parts[0], rule, width) if rule.static else parts),
+            rule.text,
+            path,
+        )
         name = self.names[mixer]
         call = self.tracer.create_proxy("call_function", ops.read, arguments, {}, name)
         call.node.meta["mhc_site"] = (connection, example)

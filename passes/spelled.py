@@ -43,7 +43,10 @@ class Step:
     @property
     def gates(self) -> list[Values]:
         """Those that the write takes."""
-        return [*(self.write.gates if self.write else ()), *([self.read.pre] if self.read and self.is_single_pass else ())]
+        return [
+            *(self.write.gates if self.write else ()),
+            *([self.read.pre] if self.read and self.is_single_pass else ()),
+        ]
 
     @property
     def searches(self) -> list[Any]:
@@ -102,7 +105,7 @@ def _writes(graph: fx.Graph, facts: Facts, found: Spelled) -> Iterator[Write]:
             if cause := wide.obstacle(facts, write.elements.seen, *operands):
                 raise Miss(cause)
         except Miss as miss:
-            if any(_closes(add, read, facts) for read in found.reads):
+            if found.reads and _is_near_miss(add, found.reads, facts):
                 found.missed[add] = f"it is mHC that stays unfused, because {miss}"
                 inside.update(wide.summands(add))
             found.causes[add] = str(miss)
@@ -111,16 +114,19 @@ def _writes(graph: fx.Graph, facts: Facts, found: Spelled) -> Iterator[Write]:
             yield write
 
 
-def _closes(add: fx.Node, read: Read, facts: Facts) -> bool:
-    """Whether an add has an outer product and the read's streams, and a layer with weights lies between the two."""
-    order, n = facts.order, len(read.streams.index)
-    if order[add] < order[read.result.node] or nodes.elements(add) != nodes.elements(read.result.node) * n:
+def _is_branch_of(read: Read, add: fx.Node, facts: Facts) -> bool:
+    """Whether a layer with weights lies between the read and the add."""
+    between = _ancestors([add], lambda node: facts.order[node] > facts.order[read.result.node])
+    layers = (node for node in between if node in facts.layers and facts.order[node] > facts.order[read.result.node])
+    return read.result.node in between and any(map(facts.weights, layers))
+
+
+def _is_near_miss(add: fx.Node, reads: Iterable[Read], facts: Facts) -> bool:
+    """Whether an add that is no write has an outer product, and the streams that its branch has read."""
+    if not wide.outer_sizes(add) or not widened.stream_count([add], facts):
         return False
-    near = _ancestors([add], lambda node: nodes.elements(node) >= nodes.elements(add) and node not in facts.static, 32)
-    if read.streams.node not in near or widened.stream_count([add], facts) != n:
-        return False
-    between = _ancestors([add], lambda node: order[node] > order[read.result.node])
-    return read.result.node in between and any(node in facts.layers and facts.weights(node) for node in between)
+    near = _ancestors([add], lambda node: nodes.elements(node) >= nodes.elements(add) or op(node) in nodes.VIEWS, 32)
+    return any(read.streams.node in near and _is_branch_of(read, add, facts) for read in reads)
 
 
 def _ancestors(ends: Iterable[fx.Node], goes_on: Any, most: float = np.inf) -> dict[fx.Node, None]:
@@ -139,6 +145,10 @@ def _is_given(read: Read | None, write: Write, facts: Facts) -> bool:
     return facts.order[read.pre.node] < facts.order[write.add]
 
 
+def _is_handed_in(gate: Values, facts: Facts) -> bool:
+    return gate.node.op == "placeholder" and gate.node not in facts.static
+
+
 def _steps(writes: list[Write], found: Spelled, facts: Facts) -> list[Step]:
     parts: list[Any] = [*writes, *found.reads]
     known = [*((write.result, write) for write in writes), *((part.streams, part) for part in parts)]
@@ -153,14 +163,15 @@ def _steps(writes: list[Write], found: Spelled, facts: Facts) -> list[Step]:
         """And not, say, the update of a recurrent state."""
         traced, own = traces[write.streams.key], reads.get(write.streams.key, ())
         is_projected = bool(traced.projections) and traced.of(write.post) is not None
-        return is_projected or any(_closes(write.add, read, facts) for read in own)
+        is_learned = widened.is_fixed_by_a_parameter(write.post.node, len(write.streams.index), facts)
+        return is_projected or (is_learned and any(_is_branch_of(read, write.add, facts) for read in own))
 
     certain = set(filter(is_connection, writes))
     found.is_certain, steps = bool(certain), []
     for key, traced in traces.items():
         write, own = made.get(key), reads.get(key, [])
         is_beside = traced.projections and traced.first is not None
-        write = write if write and (write in certain or write.post.node.op == "placeholder" or is_beside) else None
+        write = write if write and (write in certain or _is_handed_in(write.post, facts) or is_beside) else None
         step = Step(traced.streams, write)
         if is_beside:
             if write and wide.obstacle(facts, {write.add, traced.first}):  # type: ignore[arg-type]
@@ -174,13 +185,17 @@ def _steps(writes: list[Write], found: Spelled, facts: Facts) -> list[Step]:
     for write in sorted(certain, key=lambda write: facts.order[write.add]):
         gates = [*write.gates, *(read.pre for read in reads.get(write.streams.key, ()))]
         found.missed |= _lacking(gates, traces[write.streams.key], facts)
+        if write.streams.key not in reads:
+            found.missed[write.add] = "its write is fused, but its read is no weighted sum of the streams, and is not"
     return sorted(steps, key=lambda step: facts.order[step.streams.node])
 
 
 def _lacking(gates: list[Values], traced: Traced, facts: Facts) -> dict[fx.Node, str]:
     """The first op on the way to each of these gates that the program does not have."""
     floor = facts.order[traced.streams.node]
-    before = _ancestors((item.node for item in gates), lambda node: node not in traced.values and facts.order[node] > floor)
+    before = _ancestors(
+        (item.node for item in gates), lambda node: node not in traced.values and facts.order[node] > floor
+    )
     stops = sorted((node for node in before if node in traced.blocked), key=facts.order.__getitem__)
     text = "its gates use {}, from which no kernel can be generated. Inductor runs that part, and the write is fused"
     return {node: text.format(traced.blocked[node]) for node in stops[:1] if traced.blocked[node] != FUNCTION}
@@ -194,7 +209,12 @@ def _assemble(steps: list[Step], found: Spelled, graph: fx.Graph, facts: Facts) 
         step.following, step.handed_on = None, {}
     for step in steps:
         source = owners.get(step.write.post.node) if step.write else None
-        if source and source.traced and not source.following and all(source.traced.of(item) is not None for item in step.gates):
+        if (
+            source
+            and source.traced
+            and not source.following
+            and all(source.traced.of(item) is not None for item in step.gates)
+        ):
             source.following = None if wide.obstacle(facts, {step.write.add, source.traced.first}) else step  # type: ignore[arg-type, union-attr]
     needed = _needed(steps, owners, graph)
     for step in steps:
@@ -232,7 +252,7 @@ def _needed(steps: list[Step], owners: dict[fx.Node, Step], graph: fx.Graph) -> 
 def _make_program(step: Step, needed: list[fx.Node]) -> bool:
     """False if the step's projection is of no use, or its program too long."""
     n, traced, builder = len(step.streams.index), step.traced, Builder()
-    mixes = (step.write or (step.following and step.following.write) or None)
+    mixes = step.write or (step.following and step.following.write) or None
     if traced is None:
         program = builder.finish({"pre": builder.constant(np.zeros(n))})
     else:
@@ -241,7 +261,11 @@ def _make_program(step: Step, needed: list[fx.Node]) -> bool:
             if isinstance(small := traced.values[node], Small):
                 step.handed_on[node] = sum(map(len, gates))
                 gates.append(small.elements.ravel())
-        pre = traced.builder.constant(np.zeros(n)) if step.read is None or step.is_single_pass else traced.of(step.read.pre)
+        pre = (
+            traced.builder.constant(np.zeros(n))
+            if step.read is None or step.is_single_pass
+            else traced.of(step.read.pre)
+        )
         try:
             draft = traced.builder.finish({"pre": pre, "gates": np.concatenate([np.zeros(0, np.int64), *gates])})  # type: ignore[dict-item]
             program = require_short(_with_mixer(draft, step, traced))
@@ -257,7 +281,9 @@ def _make_program(step: Step, needed: list[fx.Node]) -> bool:
 def _with_mixer(draft: Program, step: Step, traced: Traced) -> Program:
     """The program on the kernels' inputs, which hold the projections and parameters that it uses end to end."""
     used, builder = [item.data for item in draft.steps if item.op == "input"], Builder()
-    projections, parameters = ([name for name in used if name in known] for known in (traced.projections, traced.parameters))
+    projections, parameters = (
+        [name for name in used if name in known] for known in (traced.projections, traced.parameters)
+    )
     step.projections = [traced.projections[name] for name in projections]
     step.parameters = [traced.parameters[name] for name in parameters]
     inputs: dict[str, Elements] = {"mean_square": builder.input("mean_square", (1,))}

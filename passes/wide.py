@@ -141,13 +141,14 @@ def _arrangements(add: fx.Node, n: int, width: int, facts: Facts) -> Iterator[tu
 
 
 def find_write(add: fx.Node, facts: Facts) -> Write:
-    misses = []
-    for n, width in outer_sizes(add):
-        for elements, ref in _arrangements(add, n, width, facts):
-            try:
-                return _write(ref, elements)
-            except Miss as miss:
-                misses.append((len(elements.seen), -len(misses), miss))
+    """Without a matrix, streams and channels could swap roles. The channels are then taken to be the inner axis."""
+    misses: list[tuple[int, int, Miss]] = []
+    ways = [way for n, width in outer_sizes(add) for way in _arrangements(add, n, width, facts)]
+    for elements, ref in sorted(ways, key=lambda way: way[1].places[0, 1] != 1):
+        try:
+            return _write(ref, elements)
+        except Miss as miss:
+            misses.append((len(elements.seen), -len(misses), miss))
     raise max(misses)[2] if misses else Miss("it has no outer product")
 
 
@@ -157,7 +158,11 @@ def _terms(ref: Ref, elements: Elements) -> list[Sum]:
     if name == "add" and (both := elements.pair(ref, "add")):
         return [term for item in both for term in _terms(item, elements)]
     if name in ("addcmul", "baddbmm") and len(node.args) == 3 and not node.kwargs:
-        product = Sum(1, 1, [elements.operand(wider, item) for item in node.args[1:]]) if name == "addcmul" else elements.sum(ref)
+        product = (
+            Sum(1, 1, [elements.operand(wider, item) for item in node.args[1:]])
+            if name == "addcmul"
+            else elements.sum(ref)
+        )
         return [*_terms(elements.operand(ref, node.args[0]), elements), product]
     before = set(elements.seen)
     if name and (total := elements.products(ref)) and _is_gated(total):
@@ -169,7 +174,8 @@ def _terms(ref: Ref, elements: Elements) -> list[Sum]:
 def _is_gated(total: Sum) -> bool:
     """Whether one factor is the same for all channels, and the other for all new streams."""
     return any(
-        same(gate.places, gate.places[:, :1]) and same(other.places, other.places[:1]) for gate, other in _either_way(total)
+        same(gate.places, gate.places[:, :1]) and same(other.places, other.places[:1])
+        for gate, other in _either_way(total)
     )
 
 
@@ -198,7 +204,9 @@ def _write(ref: Ref, elements: Elements) -> Write:
                 raise Miss("a product in its write is neither a matrix times the streams nor a gate times a branch")
     if len(kept) != 1 or not posts:
         through = next((op(item.node) for item, _ in kept if len(users(item.node)) == 1), "")
-        raise Miss(f"a summand of its write passes through {through}" if through else "its write adds several sets of streams")
+        raise Miss(
+            f"a summand of its write passes through {through}" if through else "its write adds several sets of streams"
+        )
     if len({post.key for post in posts}) > 1:
         raise Miss("its write has several branches with gates of their own")
     return Write(elements.values(ref), kept[0][0], branches, posts[0], kept[0][1], elements)

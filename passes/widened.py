@@ -4,6 +4,7 @@ Its mark is one branch output that is written into n streams, each with a gate: 
 A mask over n tokens has that form too. So n and C must be fixed by parameters, and not by the input.
 """
 
+import itertools
 from collections.abc import Iterable
 
 from torch import fx
@@ -25,7 +26,7 @@ def stream_count(summands: Iterable[fx.Node], facts: Facts) -> int | None:
         if op in _KEEPS_ELEMENTS or sums.terms(node) or (op == "mul" and len(operands) == 1):
             pending += [item for item in operands if item not in pending and len(pending) < _REACH]
         elif op in ("mul", "einsum", "matmul", "bmm") and len(operands) == 2 and all(map(nodes.is_float, operands)):
-            for gates, output in (operands, operands[::-1]):
+            for gates, output in itertools.permutations(sorted(operands, key=nodes.elements)):
                 if output not in facts.static and (count := _outer(node, gates, output, facts)):
                     return count
     return None

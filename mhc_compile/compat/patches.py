@@ -5,12 +5,15 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
+import torch
 from torch import nn
 from torch._dynamo import eval_frame
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import nn_module
+from torch._dynamo.variables.ctx_manager import NullContextVariable
 from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
+from torch._dynamo.variables.torch import TorchInGraphFunctionVariable
 from torch._dynamo.variables.torch_function import SymbolicTorchFunctionState
 
 from mhc_compile.compat import dynamo, modes
@@ -84,6 +87,15 @@ def trace_checkpoints_with_side_effects(backends: tuple[Backend, ...]) -> None:
         self.allow_side_effects = self.allow_side_effects or ours
 
     CheckpointHigherOrderVariable.__init__ = initialise  # type: ignore[method-assign]
+
+
+def trace_past_profiler_ranges(backends: tuple[Backend, ...]) -> None:
+    """An NVTX range breaks the graph, and Megatron-LM has five in a connection. It marks nothing in compiled code."""
+
+    def handle(self: Any, translator: Any, *args: Any, **kwargs: Any) -> Any:
+        return NullContextVariable() if dynamo.innermost(translator.output.compiler_fn) in backends else None
+
+    TorchInGraphFunctionVariable._get_handlers()[torch.cuda.nvtx.range] = handle
 
 
 def share_graphs_across(function: Callable[..., Any]) -> None:

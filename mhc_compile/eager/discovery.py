@@ -125,7 +125,8 @@ def _tell(model: nn.Module, found: Search, unfused: Mapping[fx.Node, str]) -> No
     name, lengths = type(model).__name__, collections.Counter(site.leaving.opening for site in found.sites)
     if unfused:
         add, reason = next(iter(unfused.items()))
-        text = f"{name} already widens its residual, so it gets no mixers. At {nodes.line(add)}, {reason}."
+        where = f"At {nodes.line(add)}" if nodes.lines(add) else "In one connection"
+        text = f"{name} already widens its residual, so it gets no mixers. {where}, {reason}."
     elif found.new_roots and len(lengths) > 1 and max(lengths.values()) <= 2:
         text = f"{name} has only chains of one or two sites, in which the streams hardly mix."
     else:

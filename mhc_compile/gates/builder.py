@@ -1,8 +1,8 @@
 """Build a program from arrays of element numbers. NumPy does the views, which so cost no step.
 
-    builder = Builder()
-    logits = builder.input("logits", (4, 4))
-    program = builder.finish({"sums": builder.reduce("sum", builder.apply("exp", logits.T), [1])})
+builder = Builder()
+logits = builder.input("logits", (4, 4))
+program = builder.finish({"sums": builder.reduce("sum", builder.apply("exp", logits.T), [1])})
 """
 
 from collections.abc import Mapping, Sequence

@@ -91,7 +91,9 @@ def _pad(x: Tensor, pads: Sequence[int], value: float = 0) -> Tensor:
     for dim, (before, after) in enumerate(zip(pads[::2], pads[1::2], strict=True), 1):
         if min(before, after) < 0:
             raise Unsupported("pad")
-        sides = [torch.full([*x.shape[:-dim], size, *x.shape[x.ndim - dim + 1 :]], float(value)) for size in (before, after)]
+        sides = [
+            torch.full([*x.shape[:-dim], size, *x.shape[x.ndim - dim + 1 :]], float(value)) for size in (before, after)
+        ]
         x = torch.cat([sides[0], x, sides[1]], -dim) if before or after else x
     return x
 
@@ -122,8 +124,6 @@ def _power(x: Any, power: Any) -> Any:
         return NotImplemented
     product = functools.reduce(torch.mul, [x] * abs(int(power))) if power else torch.ones_like(x)
     return product if power >= 0 else product.reciprocal()
-
-
 
 
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {

@@ -120,7 +120,11 @@ def _put_back(builder: Builder, step: Step, seed: Elements, sizes: list[int]) ->
     gradients = []
     for size, end in zip(sizes, itertools.accumulate(sizes), strict=True):
         table = np.array(list(itertools.zip_longest(*taken[end - size : end], fillvalue=int(builder.zero))))
-        parts = (builder.reduce("sum", part, [0]) for part in np.array_split(table, -(-table.size * 2 // MOST_ELEMENTS)) if part.size)
+        parts = (
+            builder.reduce("sum", part, [0])
+            for part in np.array_split(table, -(-table.size * 2 // MOST_ELEMENTS))
+            if part.size
+        )
         gradients.append(functools.reduce(functools.partial(builder.apply, "add"), parts))
     return gradients
 

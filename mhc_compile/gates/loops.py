@@ -36,7 +36,9 @@ def roll_up(program: Program) -> Program:
     start = 1
     while start < len(steps):
         lengths = range(1, min(LONGEST_ROUND, (len(steps) - start) // LEAST_ROUNDS) + 1)
-        found = [(rounds, size) for size in lengths if (rounds := _rounds(steps, last_use, start, size)) >= LEAST_ROUNDS]
+        found = [
+            (rounds, size) for size in lengths if (rounds := _rounds(steps, last_use, start, size)) >= LEAST_ROUNDS
+        ]
         rounds, size = max(found, key=lambda pair: (pair[0] * pair[1], pair[0]), default=(0, 0))
         if rounds * size < LEAST_STEPS:
             start += 1
@@ -54,7 +56,9 @@ def _rounds(steps: Sequence[Step], last_use: dict[int, int], start: int, size: i
     while all(step.operands and step.op not in ("loop", "undo") for step in first):
         shift = rounds * size
         end = start + shift + size
-        moved = [step._replace(operands=tuple(at + shift * (at >= start - 1) for at in step.operands)) for step in first]
+        moved = [
+            step._replace(operands=tuple(at + shift * (at >= start - 1) for at in step.operands)) for step in first
+        ]
         if steps[end - size : end] != moved or any(last_use[index] >= end for index in range(end - size, end - 1)):
             break
         rounds += 1

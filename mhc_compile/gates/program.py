@@ -127,4 +127,6 @@ def _take(given: list[Tensor], sources: list[Step], places: tuple[int, ...], sha
     ]
     joined, start = torch.cat(flat, -1) if len(flat) > 1 else flat[0], places[0]
     is_slice = places == tuple(range(start, start + len(places)))
-    return (joined[..., start : start + len(places)] if is_slice else joined[..., list(places)]).reshape((*tokens, *shape))
+    return (joined[..., start : start + len(places)] if is_slice else joined[..., list(places)]).reshape(
+        (*tokens, *shape)
+    )

@@ -81,7 +81,9 @@ class Tracer(dispatch.Mode):
             args, kwargs = tree_map(lambda item: example(item) if isinstance(item, Small) else item, (args, kwargs))
             with self:
                 result = function(*args, **kwargs)
-            return tree_map_only(Tensor, lambda item: self._known.get(id(item), (0, None))[1] or self._small(item), result)
+            return tree_map_only(
+                Tensor, lambda item: self._known.get(id(item), (0, None))[1] or self._small(item), result
+            )
         finally:
             self._known.clear()
 
@@ -187,7 +189,9 @@ class Tracer(dispatch.Mode):
         with_tokens = {at: axis for at, axis in enumerate(typed.axes) if layouts.has_tokens(axis)}
         given = [torch.from_numpy(np.array(_for_axes(item, with_tokens))) for item in sources]
         moved = []
-        for elements, result in zip(tree_leaves(op(*([given] if name == "cat" else given), *rest, **kwargs)), results, strict=True):
+        for elements, result in zip(
+            tree_leaves(op(*([given] if name == "cat" else given), *rest, **kwargs)), results, strict=True
+        ):
             waiting, own = iter(with_tokens.values()), Small.shared(elements.numpy())
             sizes = zip(own.axes, elements.shape, result.shape, strict=True)
             moved.append(Small(own.elements, [axis if size == real else next(waiting) for axis, size, real in sizes]))

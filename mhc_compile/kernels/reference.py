@@ -56,13 +56,22 @@ def forward(
         if branch is not None and gates is not None:
             streams = written = call(_write, streams, branch, gates, *(blend or ()))[0]
         dtype = definition.coefficient_dtype(streams.dtype)
-        statistics = call(_project, streams, weight)[0] if rule.rows else streams.new_empty((*streams.shape[:-2], 1), dtype=dtype)
+        statistics = (
+            call(_project, streams, weight)[0]
+            if rule.rows
+            else streams.new_empty((*streams.shape[:-2], 1), dtype=dtype)
+        )
         if known is None:
             pre, next_gates = call(_coefficients, statistics, bias, scale, rule, one_round)
         else:
             pre, next_gates = (item.expand(*streams.shape[:-2], -1) for item in known)
         (read,) = call(_combine, streams, pre := definition.reading(pre, gates, rule))
-        return written, read, next_gates.contiguous(), statistics if rule.rows else pre.clone(memory_format=torch.contiguous_format)
+        return (
+            written,
+            read,
+            next_gates.contiguous(),
+            statistics if rule.rows else pre.clone(memory_format=torch.contiguous_format),
+        )
 
 
 def backward(
@@ -96,7 +105,9 @@ def backward(
         d_gates = statistics.new_zeros(*statistics.shape[:-1], rule.next_gates) if d_gates is None else d_gates
         seeds = torch.zeros_like(d_pre) if rule.single_pass else d_pre, d_gates
         statistics = statistics[..., : rule.rows + 1]
-        pre, d_statistics, d_bias, d_scale = call(_coefficient_gradients, statistics, bias, scale, *seeds, rule, one_round)
+        pre, d_statistics, d_bias, d_scale = call(
+            _coefficient_gradients, statistics, bias, scale, *seeds, rule, one_round
+        )
         pre = definition.reading(pre, gates[-1] if gates else None, rule)
         d_after, d_weight = call(_read_gradients, after, weight, pre, d_statistics, d_read, d_written)
         if not branches:

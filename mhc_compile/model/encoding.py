@@ -112,7 +112,9 @@ def _parse(stored: Any, version: int) -> tuple[Plan, list[str]]:
     slots = tuple(_slot({**slot, **IMPLIED.get(version, {})}) for slot in stored["slots"])
     _require(len({(slot.chain, slot.position) for slot in slots}) == len(slots), "two sites have one place in a chain")
     _require(type(stored["root"]) is bool, "root is neither true nor false")
-    architecture = Architecture.from_stored({**stored["architecture"], **dict.fromkeys(_LACKING.get(version, ()), False)})
+    architecture = Architecture.from_stored(
+        {**stored["architecture"], **dict.fromkeys(_LACKING.get(version, ()), False)}
+    )
     _require(architecture.streams > 1, "it has one stream")
     plan = Plan(architecture, slots, tuple(_texts(stored["methods"])), stored["root"])
     return plan, _texts(stored["members"]) if version > 1 else []

@@ -93,7 +93,9 @@ def _are_fresh(names: Mapping[Tensor, str]) -> bool:
     if weights:
         return any(item.numel() for item in weights) and not any(item.any() for item in weights)
     owners = (module for model in registry.models() for module in mixers.plans(model))
-    starts = {getattr(module, name): start for module in owners for name, start in mixers.fresh_state(module, "cpu").items()}
+    starts = {
+        getattr(module, name): start for module in owners for name, start in mixers.fresh_state(module, "cpu").items()
+    }
     biases = [(_values(item), starts[item]) for item in names if item in starts and not item.is_meta]
     return bool(biases) and all(torch.isin(values, start.to(values)).all() for values, start in biases)
 

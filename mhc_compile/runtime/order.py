@@ -13,7 +13,7 @@ from mhc_compile.runtime.calls import Call, ForwardPass, Opening
 from mhc_compile.runtime.states import ChainPosition
 
 # How a slot can be run, from the usual way to the least likely.
-_NEXT, _OUT_OF_ORDER, _OPENS_AGAIN, _OPENS_LATE, _OPENS_LATE_AGAIN = range(5)
+_NEXT, _OPENS, _OUT_OF_ORDER, _OPENS_AGAIN, _OPENS_LATE, _OPENS_LATE_AGAIN = range(6)
 
 Choice = tuple[int, ChainPosition | None]  # a slot's number, and the chain that it continues
 
@@ -55,7 +55,7 @@ class Order(NamedTuple):
         if opening is None or self.root.unrecorded:
             if opening is not None and self._has_run(number, opening.serial):
                 return None
-            return _NEXT if not slot.position else _OPENS_LATE if self._may_open_late(slot) else None
+            return _OPENS if not slot.position else _OPENS_LATE if self._may_open_late(slot) else None
         if (arriving is None or arriving.root != self.root.serial) and self._may_open_again(number, fit, opening):
             return _OPENS_LATE_AGAIN if slot.position else _OPENS_AGAIN
         return None

@@ -45,6 +45,7 @@ FAULTS = {
     "break_after_a_silent_half_of_a_parallel_block": 1280,
     "compiled_parallel_block_with_threaded_branches": 1538,
     "compiled_pointer_write_without_gradients": 3582,
+    "looped_blocks_in_threads": 6325,
 }
 SEEDS = {f"{name}-{seed}": seed for seed, name in enumerate(NAMES)} | FAULTS
 

@@ -10,6 +10,8 @@ from torch.utils.checkpoint import checkpoint
 N, C = 3, 8
 EPS = 0.02  # large enough to show
 
+BIAS = torch.linspace(-1, 1, C)
+
 READS = {
     "broadcast": lambda pre, x: (pre.unsqueeze(-1) * x).sum(-2),
     "matmul": lambda pre, x: (pre[..., None, :] @ x).squeeze(-2),
@@ -19,6 +21,16 @@ WRITES = {
     "broadcast": lambda x, y, post, res: post[..., None] * y[..., None, :] + (res[..., None] * x[..., None, :]).sum(-3),
     "matmul": lambda x, y, post, res: res @ x + post.unsqueeze(-1) @ y.unsqueeze(-2),
     "einsum": lambda x, y, post, res: torch.einsum("btji,btjc->btic", res, x) + torch.einsum("bti,btc->btic", post, y),
+    "flat": lambda x, y, post, res: ((res @ x).flatten(-2) + (post[..., None] * y[..., None, :]).flatten(-2)).view(
+        x.shape
+    ),
+    "addcmul": lambda x, y, post, res: torch.addcmul(res.mT @ x, post[..., None], y[..., None, :]),
+    "baddbmm": lambda x, y, post, res: torch.baddbmm(
+        (post[..., None] * y[..., None, :]).flatten(0, 1), res.flatten(0, 1), x.flatten(0, 1)
+    ).view(x.shape),
+    "bias_apart": lambda x, y, post, res: (
+        res @ x + F.dropout(post[..., None] * y[..., None, :] + post[..., None] * BIAS, 0.0)
+    ),
     "identity": lambda x, y, post, res: x + y.unsqueeze(-2) * post.unsqueeze(-1),
 }
 
@@ -34,6 +46,31 @@ MATRICES = {
     "exp": lambda logits: rounds(torch.exp(logits), [-1, -2] * 3),
     "columns_first": lambda logits: rounds(logits.exp(), [-2, -1] * 2),
 }
+
+
+def in_logs(logits):
+    for dim in [-1, -2] * 4:
+        logits = logits - logits.logsumexp(dim, keepdim=True)
+    return logits.exp()
+
+
+def with_floors(logits):
+    matrix = (logits - logits.max(-1, keepdim=True).values).exp()
+    for dim in [-1, -2] * 4:
+        matrix = matrix / matrix.sum(dim, keepdim=True).clamp(min=0.9)
+    return matrix
+
+
+class Doubling(torch.autograd.Function):
+    """Its backward is not its forward's derivative."""
+
+    @staticmethod
+    def forward(ctx, logits):
+        return logits.sigmoid()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 2 * gradient
 
 
 class Connection(nn.Module):
@@ -56,6 +93,12 @@ class Connection(nn.Module):
             raw = (0.5 * (flat / ((flat * flat).sum(-1, keepdim=True) / (N * C) + 0.1).sqrt()) @ self.phi).split(
                 self.sizes, -1
             )
+        elif projection == "by_norm":
+            raw = (flat @ self.phi / (flat.norm(dim=-1, keepdim=True) / (N * C) ** 0.5 + 0.1)).split(self.sizes, -1)
+        elif projection == "normalize":
+            raw = torch.einsum("btk,kr->rbt", F.normalize(flat, dim=-1), self.phi).movedim(0, -1).split(self.sizes, -1)
+        elif projection == "unnormed":
+            raw = (flat @ self.phi).split(self.sizes, -1)
         elif projection == "layer_norm":
             raw = (F.layer_norm(flat, (N * C,)) @ self.phi).split(self.sizes, -1)
         else:
@@ -96,6 +139,30 @@ class ByHand(nn.Module):
             x = checkpoint(layer, x, use_reentrant=False) if self.how.checkpoints else layer(x)
             x = self.how.between(x) if self.how.between else x
         return x.mean(-2)
+
+
+class Arranged(nn.Module):
+    """The streams lie where `axes` has an s. The other letters are the batch, the length and the channels."""
+
+    def __init__(self, axes, single_pass=False, static=False):
+        super().__init__()
+        self.axes, self.single_pass, self.static, self.embed = axes, single_pass, static, nn.Linear(5, C)
+        self.layers = nn.ModuleList(nn.Linear(C, C) for _ in range(3))
+        self.weights = nn.ParameterList(torch.randn(2 * N + N * N, N, C) / 5 for _ in self.layers)
+        self.biases = nn.ParameterList(torch.randn(2 * N + N * N) for _ in self.layers)
+
+    def forward(self, x):
+        x, axes = self.embed(x), self.axes
+        x, earlier = torch.stack([x, x.cos(), x.sin()], axes.index("s")), x.new_ones(*x.shape[:2], N) / N
+        for layer, weight, bias in zip(self.layers, self.weights, self.biases, strict=True):
+            usual = torch.einsum(f"{axes}->btsc", x)
+            z = F.linear(usual.flatten(-2), weight.flatten(1)) * usual.square().mean((-2, -1))[..., None].rsqrt()
+            logits = bias.expand_as(z) if self.static else z + bias
+            pre, post, res = logits[..., :N].sigmoid(), logits[..., N : 2 * N].sigmoid(), logits[..., 2 * N :]
+            y = layer(torch.einsum(f"bts,{axes}->btc", earlier if self.single_pass else pre, x).tanh())
+            mixed = torch.einsum(f"btsj,{axes.replace('s', 'j')}->{axes}", in_logs(res.unflatten(-1, (N, N))), x)
+            x, earlier = mixed + torch.einsum(f"bts,btc->{axes}", post, y), pre
+        return torch.einsum(f"bts,{axes}->btc", earlier, x)
 
 
 def from_transformers(name):

@@ -1,13 +1,28 @@
 """A model that spells out mHC keeps its function and its state dict, and runs on the fused kernels."""
 
+import contextlib
+import re
+import warnings
+
 import pytest
 import torch
 
 import mhc_compile
 from mhc_compile import kernels
+from mhc_compile.passes import nodes
 from tests.models import Block, compiled, inputs, untouched
 from tests.oracles.by_hand import assert_same, outcome
-from tests.passes.spelled_models import MATRICES, READS, WRITES, ByHand, from_transformers, rounds
+from tests.passes.spelled_models import (
+    MATRICES,
+    READS,
+    WRITES,
+    Arranged,
+    ByHand,
+    Doubling,
+    from_transformers,
+    in_logs,
+    with_floors,
+)
 
 TOKENS = torch.randint(3, 32, (2, 5), generator=torch.Generator().manual_seed(0))
 
@@ -37,18 +52,83 @@ def assert_unchanged(model, run, call=None, tolerance=1e-4):
             for name in ("exp", "columns_first")
             for write in ("matmul", "einsum")
         ),
-        *({"projection": projection} for projection in ("separate", "divided", "biased")),
+        *(
+            {"projection": projection}
+            for projection in ("separate", "divided", "biased", "by_norm", "normalize", "unnormed")
+        ),
+        {"pre": torch.tanh, "post": torch.nn.functional.softplus},
+        {"pre": lambda z: 2 * z.sigmoid().flip(-1), "post": lambda z: z.detach().sigmoid()},
+        *({"matrix": matrix} for matrix in (in_logs, with_floors, lambda logits: logits.clamp(-1, 1).softmax(-1))),
     ],
 )
 def test_spellings(choices, calls):
-    model = ByHand(**choices)
-    assert_unchanged(model, compiled(model))
-    assert [wrote for _, wrote in calls] == [False, True, True, True]
+    model = ByHand(depth=2, **choices)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", mhc_compile.MHCWarning)
+        assert_unchanged(model, compiled(model))
+    assert [wrote for _, wrote in calls] == [False, True, True]
+    assert_all_fused(model, 2)
+
+
+def assert_all_fused(model, sites):
     report = mhc_compile.explain(model, (inputs(),))
-    assert list(map(len, report.chains)) == [3] and not report.mixers
-    assert not {"sigmoid", "softmax", "exp", "rsqrt"} & {
-        str(node.name).split("_")[-1] for node in report.graphs[0].after.graph.nodes
-    }
+    assert list(map(len, report.chains)) == [sites] and not report.mixers
+    assert not {"sigmoid", "softmax", "exp", "rsqrt", "matmul"} & set(
+        map(nodes.name, report.graphs[0].after.graph.nodes)
+    )
+
+
+@pytest.mark.parametrize("axes", ["sbtc", "bstc", "btcs"])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_streams_on_any_axis(axes, dynamic):
+    run = torch.compile(model := Arranged(axes), backend="mhc", dynamic=dynamic)
+    for x in (inputs(2, 7), inputs(4, 6))[: 1 + dynamic]:
+        assert_unchanged(model, run, lambda module: module(x))  # noqa: B023
+    assert_all_fused(model, 3)
+
+
+def test_single_pass(calls):
+    model = Arranged("btsc", single_pass=True)
+    assert_unchanged(model, compiled(model))
+    assert [(rule.single_pass, wrote) for rule, wrote in calls] == [(False, False), *[(True, True)] * 3]
+    assert_all_fused(model, 3)
+
+
+def test_gates_that_no_token_changes(calls):
+    model = Arranged("btsc", static=True)
+    assert_unchanged(model, compiled(model))
+    assert [(rule.rows, wrote) for rule, wrote in calls] == [(0, True)] * 3
+
+
+def test_gates_that_other_code_uses_are_handed_on(calls):
+    kept = []
+    model = ByHand(depth=2, matrix=lambda logits: kept.append(logits.tanh()) or kept[-1] / 3)
+
+    def call(module):
+        return module(inputs()) + kept.pop().square().mean() + kept.pop()[..., 0, :1]
+
+    assert_unchanged(model, compiled(model), call)
+    assert [rule.next_gates for rule, _ in calls] == [3 + 9 + 9, 3 + 9 + 9, 0]
+
+
+def test_an_autograd_function_keeps_its_own_backward(calls):
+    model = ByHand(depth=2, matrix=Doubling.apply)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", mhc_compile.MHCWarning)
+        assert_unchanged(model, compiled(model))
+    assert [(rule.rows, wrote) for rule, wrote in calls] == [(15, False), (15, True), (0, True)]
+
+
+@pytest.mark.parametrize("path", ["reference", "triton"])
+def test_on_the_other_paths(path):
+    model = ByHand(depth=2, matrix=with_floors, projection="by_norm")
+    assert_unchanged(model, compiled(model, kernels=path), lambda module: module(inputs(1, 2)))
+
+
+def test_a_token_of_zeros_under_a_norm_has_finite_gradients():
+    model, x = ByHand(projection="by_norm").layers[0], torch.randn(2, 7, 3, 8)
+    x[0, 0] = 0
+    assert_unchanged(model, compiled(model), lambda module: module(x))
 
 
 def edit(x):
@@ -59,27 +139,30 @@ def edit(x):
 @pytest.mark.parametrize(
     ("choices", "reason"),
     [
-        ({"pre": torch.tanh}, "pre comes from tanh"),
-        ({"pre": torch.tanh, "write": "identity"}, "pre comes from tanh"),
-        ({"pre": lambda z: 2 * z.sigmoid()}, "multiple of a sigmoid"),
-        ({"pre": lambda z: z.sigmoid().flip(-1)}, "flip"),
-        ({"pre": lambda z: z.transpose(0, 1).reshape(z.shape).sigmoid()}, "is not scale"),
-        ({"post": lambda z: z.detach().sigmoid()}, "also feeds"),
-        ({"post": torch.nn.functional.softplus}, "also feeds softplus"),
-        ({"projection": "layer_norm"}, "is not scale"),
-        ({"matrix": lambda logits: MATRICES["exp"](logits.clamp(-1, 1))}, "clamp"),
-        ({"matrix": lambda logits: rounds(logits.exp(), [-1, -1, -1])}, "whole rounds"),
-        ({"matrix": lambda logits: rounds(logits.softmax(1), [-2])}, "softmax"),
-        ({"matrix": lambda logits: logits.softmax(-1)}, "also feeds softmax"),
+        ({"matrix": lambda logits: logits.sort(-1).values.softmax(-1)}, "sort"),
+        ({"pre": torch.erfc, "post": torch.lgamma, "write": "identity"}, "lgamma|erfc"),
+        ({"pre": lambda z: z.transpose(0, 1).reshape(z.shape).sigmoid()}, "mixes or reorders tokens"),
+        ({"post": lambda z: z.softmax(1)}, "mixes or reorders tokens"),
+        ({"post": lambda z: z.flip(0).sigmoid()}, "mixes or reorders tokens"),
+        ({"projection": "layer_norm"}, "layer_norm on the streams"),
     ],
 )
-def test_a_near_miss_is_left_as_it_is(choices, reason, calls):
-    model = ByHand(**choices)
-    with pytest.warns(mhc_compile.MHCWarning, match=f"already widens its residual.*{reason}"):
+def test_what_the_generator_lacks_is_named_and_left_to_inductor(choices, reason):
+    model = ByHand(depth=2, **choices)
+    with pytest.warns(mhc_compile.MHCWarning, match=f"already widens its residual.*({reason})"):
         assert_unchanged(model, compiled(model))
     report = mhc_compile.explain(model, (inputs(),))
-    assert not calls and not report.sites
-    assert sum("stays unfused" in add.reason and reason in add.reason for add in report.skipped) == 3
+    assert len(report.sites) == 2 == sum(bool(re.search(reason, add.reason)) for add in report.skipped)
+
+
+def test_a_write_that_stays_unfused_has_its_reason(calls, monkeypatch):
+    monkeypatch.setitem(
+        WRITES, "dropped", lambda x, y, post, res: res @ x + torch.dropout(post[..., None] * y[..., None, :], 1.0, True)
+    )
+    model = ByHand(depth=2, write="dropped")
+    with pytest.warns(mhc_compile.MHCWarning, match="stays unfused.*passes through dropout"):
+        assert_unchanged(model, compiled(model))
+    assert not any(wrote for _, wrote in calls)
 
 
 @pytest.mark.parametrize(
@@ -90,14 +173,21 @@ def test_a_near_miss_is_left_as_it_is(choices, reason, calls):
         {"between": lambda x: x * 0.9},
         {"between": lambda x: x.transpose(0, 1)},
         {"between": lambda x: edit(x.clone())},
-        {"matrix": lambda logits: rounds(logits.exp(), [-1, -2, -1])},
-        {"post": lambda z: z.sigmoid().flip(-1)},
+        {"between": lambda x: x[:, :5]},
     ],
 )
 def test_what_surrounds_the_connections_still_runs(choices, calls):
     model = ByHand(**choices)
     assert_unchanged(model, compiled(model))
     assert calls
+
+
+def test_a_profiler_range_breaks_no_graph():
+    def marked(logits):
+        with torch.cuda.nvtx.range("sinkhorn") if torch.compiler.is_compiling() else contextlib.nullcontext():
+            return in_logs(logits)
+
+    assert not mhc_compile.explain(ByHand(depth=1, matrix=marked), (inputs(),)).breaks
 
 
 def test_explain_follows_a_chain_across_breaks():
@@ -154,7 +244,7 @@ def test_inference_mode(calls):
     assert len(calls) == 4
 
 
-def test_another_librarys_op_is_not_taken_by_its_name(calls):
+def test_another_librarys_op_is_not_taken_by_its_name():
     @torch.library.custom_op("lookalike::sigmoid", mutates_args=())
     def sigmoid(x: torch.Tensor) -> torch.Tensor:
         return x.tanh()
@@ -162,9 +252,8 @@ def test_another_librarys_op_is_not_taken_by_its_name(calls):
     sigmoid.register_fake(torch.empty_like)
     for function in (torch.ops.lookalike.sigmoid, torch.ops.lookalike.sigmoid.default):
         model = ByHand(pre=function)
-        with torch.no_grad(), pytest.warns(mhc_compile.MHCWarning):
+        with torch.no_grad(), pytest.warns(mhc_compile.MHCWarning, match="its gates use .*sigmoid"):
             assert_same(compiled(model)(inputs()), model(inputs()))
-    assert not calls
 
 
 def test_plain_residuals_beside_it_get_no_mixers():

@@ -34,7 +34,9 @@ def _addresses(*items: Tensor | None) -> list[int]:
 def _results(rule: Rule, shape: torch.Size, dtype: torch.dtype) -> tuple[Dense, ...]:
     """The read, the gates and the statistics of streams."""
     *tokens, _, width = shape
-    return dense(dtype, *tokens, width), *(dense(torch.float32, *tokens, size) for size in (rule.next_gates, rule.statistics))
+    return dense(dtype, *tokens, width), *(
+        dense(torch.float32, *tokens, size) for size in (rule.next_gates, rule.statistics)
+    )
 
 
 @functools.lru_cache(maxsize=1024)

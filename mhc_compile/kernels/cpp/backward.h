@@ -192,6 +192,7 @@ class Backward {
       x = rounded_again(x, Stream{});
       store(out + i * out_stride + column, x);
       dots[i] += x * step.get(d_read + column);
+      if (!ROWS) __builtin_prefetch(call.d_written + ((token + 1) * N + i) * width + column);  // no product hides it
     });
     UNROLL for (int i = 0; i < N; i++) d_pre[t][i] = sum(dots[i]);
   }
@@ -271,8 +272,10 @@ class Backward {
     const Stream* d_read = call.d_read + token * width;
     const Stream* d_written = call.d_written ? call.d_written + token * N * width : nullptr;
     Stream* d_streams = call.d_streams + token * N * width;
+    const Stream* next = call.base.token(token + 1);
     bool uncached = call.base.pass_caches_by(call.d_streams);
     auto complete = [&](int i, int64_t column, auto step) INLINE_LAMBDA {
+      if (!ROWS) __builtin_prefetch(next + i * call.base.stream_stride + column);
       Vec d = (ROWS ? load(d_after + i * stride + column) : Vec{}) + pre[t][i] * step.get(d_read + column);
       return USUAL || d_written ? d + step.get(d_written + i * width + column) : d;
     };
@@ -301,6 +304,8 @@ class Backward {
     along<DOTS_FIT ? 1 : STEP>(width, uncached, [&](int64_t column, auto step) INLINE_LAMBDA {
       constexpr int U = decltype(step)::VECTORS;
       Vec d[N][U];
+      for (int64_t k = 0; !ROWS && k < call.write_count; k++)
+        __builtin_prefetch(call.saved(k).branch + (token + 1) * width + column);
       UNROLL for (int i = 0; i < N; i++) {
         UNROLL for (int u = 0; u < U; u++) {
           d[i][u] = complete(i, column + u * LANES, step);

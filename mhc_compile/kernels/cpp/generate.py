@@ -98,7 +98,10 @@ class _Function:
     def _inline(self, program: Program, inputs: Mapping[str, str]) -> dict[str, str]:
         arrays: list[str] = []
         for step in program.steps:
-            given, sizes = [arrays[item] for item in step.operands], [program.steps[item].size for item in step.operands]
+            given, sizes = (
+                [arrays[item] for item in step.operands],
+                [program.steps[item].size for item in step.operands],
+            )
             if step.op == "input":
                 arrays.append(inputs[step.data])
             elif step.op == "constant":

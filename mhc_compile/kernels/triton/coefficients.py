@@ -59,7 +59,10 @@ def read(
         token = (tile // tl.cdiv(C, BC)).to(tl.int64) * BT + tl.arange(0, BT)
         column = tile % tl.cdiv(C, BC) * BC + tl.arange(0, BC)[None, None, :]
         i, exists = tl.arange(0, NP)[:, None], token < tokens
-        first, real = streams + (token[None, :] * (1 + distinct * (N - 1)) + i * distinct) * C, exists[None, :] & (i < N)
+        first, real = (
+            streams + (token[None, :] * (1 + distinct * (N - 1)) + i * distinct) * C,
+            exists[None, :] & (i < N),
+        )
         x = tl.load(first[:, :, None] + column, real[:, :, None] & (column < C), other=0.0)
 
         if SINGLE_PASS:

@@ -126,7 +126,9 @@ def write_project(
             squares += tl.sum(weighted_sum(x, x, 0, 1).reshape(1, BT, BC // WORD, WORD), 3)
             sliced = tl.sum(stack(x, NP).reshape(1, NP, BT, GROUPS // NP, DEPTH), 0)
             w = _load_weight(weight, step, depth, row, N, C, ROWS, BC)
-            product = tl.dot(sliced.permute(0, 2, 1, 3).reshape(GROUPS, BT, DEPTH), w, product, input_precision=PRECISION)
+            product = tl.dot(
+                sliced.permute(0, 2, 1, 3).reshape(GROUPS, BT, DEPTH), w, product, input_precision=PRECISION
+            )
 
     if ROWS > 0:
         out = partial + (part.to(tl.int64) * tokens + token) * (ROWS + 1)

@@ -222,7 +222,9 @@ class _Function:
             return self._take(index, step)
         if step.op in POINTWISE:
             operands = [
-                self._values[item] if self.steps[item][:2] == ("constant", ()) else _spread(self._values[item], rank, axes)
+                self._values[item]
+                if self.steps[item][:2] == ("constant", ())
+                else _spread(self._values[item], rank, axes)
                 for item, axes in zip(step.operands, step.data, strict=True)
             ]
             return self._let(_SPELLINGS[step.op].format(*operands, own=self._zeros(step.shape)))
@@ -231,7 +233,9 @@ class _Function:
             total = self._values[item]
             if conditions := _real(self.steps[item].shape, step.data):
                 total = f"tl.where({' & '.join(conditions)}, {total}, {_literal(neutral)})"
-            return self._let(functools.reduce(lambda text, axis: f"tl.{function}({text}, {axis + 1})", step.data[::-1], total))
+            return self._let(
+                functools.reduce(lambda text, axis: f"tl.{function}({text}, {axis + 1})", step.data[::-1], total)
+            )
         given = [self._tensor(item) for item in step.operands]
         if step.op == "loop":
             return self._loop(step.data, given, str(step.data.rounds))
@@ -270,7 +274,10 @@ class _Function:
 
     def _loop(self, loop: Loop, given: Sequence[str], rounds: str) -> str:
         state = self._let(given[0])
-        self.lines += [f"for _{state} in range({rounds}):", f"    {state} = {self._round(loop.body, state, *given[1:])}[0]"]
+        self.lines += [
+            f"for _{state} in range({rounds}):",
+            f"    {state} = {self._round(loop.body, state, *given[1:])}[0]",
+        ]
         return state
 
     def _undo(self, loop: Loop, gradient: Program, given: Sequence[str]) -> list[str]:
@@ -291,7 +298,9 @@ class _Function:
             for index, total in enumerate(totals):
                 new = f"{total} + {found}[{index}]" if index else f"{found}[0]"
                 is_spare = (stretches - 1) * length + at >= loop.rounds
-                self.lines.append(f"{total} = " + (f"tl.where({start} + {at} < {loop.rounds}, {new}, {total})" if is_spare else new))
+                self.lines.append(
+                    f"{total} = " + (f"tl.where({start} + {at} < {loop.rounds}, {new}, {total})" if is_spare else new)
+                )
         self.lines[indented:] = [f"    {line}" for line in self.lines[indented:]]
         return totals
 

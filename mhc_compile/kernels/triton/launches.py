@@ -68,12 +68,18 @@ class Launches:
     def _sweep(self, kernel: str) -> Tile:
         """Without a product, long rows leave fewer partial sums."""
         tile = self._tile(kernel)
-        return tile if self.rows else tiles.fitted(tile._replace(tokens=tile.tokens // 8, columns=tile.columns * 8), self.width)
+        return (
+            tile
+            if self.rows
+            else tiles.fitted(tile._replace(tokens=tile.tokens // 8, columns=tile.columns * 8), self.width)
+        )
 
     @cached_property
     def write_project(self) -> Launch:
         tile = self._sweep("write_project")
-        if self.width % 8 and self.rows:  # such rows are loaded in small pieces, whose addresses would not fit in registers
+        if (
+            self.width % 8 and self.rows
+        ):  # such rows are loaded in small pieces, whose addresses would not fit in registers
             tile = tile._replace(tokens=16)
         token_tiles = ceil_div(self.tokens, tile.tokens)
         parts, steps = self._split(ceil_div(self.width, tile.columns), token_tiles, tile.programs)

@@ -19,14 +19,19 @@ class Findings(Decisions):
     @property
     def forward_bytes_per_token(self) -> int:
         """The memory traffic of all sites on the Triton kernels."""
-        return sum(cost.forward_traffic(site.streams, site.single_pass or site.static) * _row_bytes(site) for site in self.sites)
+        return sum(
+            cost.forward_traffic(site.streams, site.single_pass or site.static) * _row_bytes(site)
+            for site in self.sites
+        )
 
     @property
     def backward_bytes_per_token(self) -> int:
         """The same for the backward, with the replays of the sites that have a block."""
         total, written = 0, collections.Counter[int | None]()
         for site in self.sites:
-            total += cost.backward_traffic(site.streams, written[site.block], site.single_pass or site.static) * _row_bytes(site)
+            total += cost.backward_traffic(
+                site.streams, written[site.block], site.single_pass or site.static
+            ) * _row_bytes(site)
             written[site.block] += site.block is not None
         return total
 
