@@ -45,7 +45,7 @@ def prepare(model: Model, args: Any = (), kwargs: Mapping[str, Any] | None = Non
     arguments = Arguments("__call__", *preserving.arguments(inner, args, kwargs))
     with discovery.Change() as change:
         found = discovery.discover_sites(inner, arguments, parsed, change, preparing=True)
-        if not found.sites and not (parts and scope.searched.get(inner)):
+        if not found.sites and not (parts and (scope.searched.get(inner) or scope.own_mixer_parameters(inner))):
             causes = sorted({f"An add stays plain because {reason}. " for _, reason in found.declined})
             raise MHCError(
                 f"The model has no residual add h + f(h) to rewrite. {''.join(causes)}"

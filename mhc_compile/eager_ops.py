@@ -37,7 +37,7 @@ def _step(
     if path in ATEN or streams.is_meta:
         branch, gates, *blend = write or (None, None)
         known = _exported_coefficients(mixer[1], rule, streams.dtype) if path == "constants" else None
-        return reference.forward(streams, branch, gates, *mixer, rule, tuple(blend) or None, known=known)  # type: ignore[call-arg, arg-type]
+        return reference.forward(streams, branch, gates, *mixer, rule, tuple(blend) or None, known=known)  # type: ignore[call-arg, arg-type, misc]
     return ops.step(ops.DIRECT, (streams, *mixer, *write), replay, _text(rule), path)
 
 

@@ -131,10 +131,10 @@ def _examine(name: str, function: Function, start: Callable[[int], Tensor], stre
     weights = torch.arange(1, streams**2 + 1, dtype=torch.float64).square().cos()
     fingerprint = (matrices.flatten(1).double().nan_to_num(0, 0, 0) @ weights).tolist()
     columns = matrices[0].double().sum(0)
-    error = float((columns - 1).abs().max())
-    kept = min(round(float(columns.mean()), 6), 1.0) if error <= SHRINKING else 1.0
+    distance = float((columns - 1).abs().max())
+    kept = min(round(float(columns.mean()), 6), 1.0) if distance <= SHRINKING else 1.0
     key = f"{mixing.key}{hash(tuple(first.flatten().tolist())) % 2**32:x}"
-    return mixing._replace(key=key, fingerprint=tuple(fingerprint), kept=kept), error
+    return mixing._replace(key=key, fingerprint=tuple(fingerprint), kept=kept), distance
 
 
 def _agree(one: Tensor, other: Tensor) -> bool:

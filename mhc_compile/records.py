@@ -52,7 +52,8 @@ class Site(Add):
 
     @property
     def kind(self) -> str:
-        return f"{'static, ' * self.static}{'single-pass, ' * self.single_pass}{self.mixing} mixing{', spelled out by the model' * self.spelled}"
+        before = "static, " * self.static + "single-pass, " * self.single_pass
+        return f"{before}{self.mixing} mixing{', spelled out by the model' * self.spelled}"
 
 
 @dataclass(frozen=True)

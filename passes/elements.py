@@ -106,7 +106,9 @@ def users(node: fx.Node) -> list[fx.Node]:
 def is_copy(node: fx.Node) -> bool:
     """Whether the node has the elements of its first argument, in their order, and at most rounds them."""
     source, name = node.args[0] if node.args else None, op(node)
-    if not nodes.is_float(source) or not nodes.is_float(node) or nodes.device(source) != nodes.device(node):
+    if not isinstance(source, fx.Node) or not nodes.is_float(source) or not nodes.is_float(node):
+        return False
+    if nodes.device(source) != nodes.device(node):
         return False
     before, after = nodes.example(source).dtype, nodes.example(node).dtype
     if name == "dropout":

@@ -39,15 +39,10 @@ def _fix_numbers(step: Step) -> None:
         float(number)
     for node in step.parameters:
         int(nodes.example(node).numel())
-    for node in (
-        *(node for search in step.searches for node in search.seen),
-        *(step.traced.values if step.traced else ()),
-    ):
-        if (
-            nodes.is_tensor(node)
-            and not nodes.elements(node) % tensors.hint(tokens)
-            and (own := nodes.elements(node) // tensors.hint(tokens))
-        ):  # type: ignore[operator]
+    seen = (node for search in step.searches for node in search.seen)
+    for node in filter(nodes.is_tensor, (*seen, *(step.traced.values if step.traced else ()))):
+        own, rest = divmod(nodes.elements(node), tensors.hint(tokens) or 1)
+        if own and not rest:
             bool(nodes.example(node).numel() == tokens * own)
 
 

@@ -152,10 +152,11 @@ class Traced:
         ):
             raise Unsupported(FUNCTION)
         if is_copy(node):
-            source = self._argument(node.args[0], node)
+            source = self._argument(node.all_input_nodes[0], node)
             return Small.of(source.elements, source.factors, sizes(node))
         if not op(node) or (nodes.is_tensor(node) and nodes.device(node) != nodes.device(self.streams.node)):
             raise Unsupported(str(getattr(node.target, "__name__", node.target)))
+        args: Any
         args, kwargs = fx.map_arg((node.args, node.kwargs), lambda item: self._argument(item, node))
         if op(node) == "getitem" and nodes.holds_tensors(node.all_input_nodes[0]):
             found = args[0][args[1]]

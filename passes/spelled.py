@@ -72,12 +72,14 @@ class Spelled:
     def is_present(self) -> bool:
         return self.is_certain or bool(self.missed)
 
-    @property
-    def parameters(self) -> list[fx.Node]:
-        """The graph inputs that the gates are computed with."""
-        found = [row.node for step in self.steps for item in step.projections for row in (*item.rows, *item.gains)]
-        found += [node for step in self.steps for node in (*step.parameters, *(item.node for item in step.gates))]
-        return found
+    def parameters(self, facts: Facts) -> list[fx.Node]:
+        """The constant graph inputs that lie between a set of streams and its gates."""
+        gates = [(write.streams, item) for write in self.writes for item in write.gates]
+        is_read = {values.key for write in self.writes for values in (write.streams, write.result)}
+        gates += [(read.streams, read.pre) for read in self.reads if read.streams.key in is_read]
+        streams = {values.node for values, _ in gates}
+        before = _ancestors((item.node for _, item in gates), lambda node: node not in streams)
+        return [node for node in before if node.op == "placeholder" and node in facts.static]
 
 
 def find(graph: fx.Graph, facts: Facts) -> Spelled:
@@ -202,11 +204,11 @@ def _lacking(gates: list[Values], traced: Traced, facts: Facts) -> dict[fx.Node,
 
 
 def _assemble(steps: list[Step], found: Spelled, graph: fx.Graph, facts: Facts) -> Step | None:
-    """Give each step its program. Returns a step whose projection must be left to the model instead, if there is one."""
+    """Give each step its program. Returns a step whose projection must be left to the model instead, if any."""
     owners = {node: step for step in steps if step.traced for node in step.traced.values}
     writes = {step.write.add for step in steps if step.write}
     for step in steps:
-        step.following, step.handed_on = None, {}
+        step.following, step.handed_on, step.projections, step.parameters = None, {}, [], []
     for step in steps:
         source = owners.get(step.write.post.node) if step.write else None
         if (

@@ -107,7 +107,9 @@ def discover_sites(
                 raise
             break  # these inputs do not suit training
         if recording.found.spelled.is_present and is_module:
-            scope.searched[model] = True  # a graph between two breaks may show too little of that
+            scope.searched[model] = scope.OwnStreams(
+                recording.gate_parameters(model)
+            )  # a graph between two breaks may show too little of that
             unfused = unfused or recording.found.spelled.missed
         searches.append(search.draft(lambda match: RecordedMatch(recording, match), lambda _: True, preparing))  # noqa: B023
         ran |= change.attach(searches[-1], recording.modules)
@@ -155,7 +157,7 @@ def during(root: Call, context: Context) -> bool:
     if started is None or started.arguments is None:
         raise unsearchable(model, "its inputs are not known")
     if context.tape.observer is None:
-        scope.searched.setdefault(model, False)
+        scope.searched.setdefault(model, None)
     wrapped = WRAPPED in vars(model)
     with Change(context.tape.observer) as change:
         try:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx, nn
 
-from mhc_compile.compat import checkpointing, frames, modes, tensors
+from mhc_compile.compat import checkpointing, frames, modes, modules, tensors
 from mhc_compile.eager import hidden, slices
 from mhc_compile.eager.recorder import Recorder
 from mhc_compile.model import preserving
@@ -30,6 +30,7 @@ class Recording(NamedTuple):
     values: list[Value]  # in the order of the graph's nodes
     top: Call
     positions: dict[Value, ChainPosition]  # of the inputs that bring streams
+    kept: list[Any]  # every result, if that was asked for
 
     @property
     def modules(self) -> list[nn.Module]:
@@ -40,6 +41,15 @@ class Recording(NamedTuple):
     def around(self, node: fx.Node) -> list[Any]:
         """The modules whose calls lie around a node."""
         return [call.module for call in (self.values[node.meta["index"]].call or self.top).path]
+
+    def tensor(self, node: fx.Node) -> Tensor | None:
+        """A parameter, or what an op made in a run that keeps its tensors."""
+        return (reference := self.values[node.meta["index"]].tensor) and reference()
+
+    def gate_parameters(self, model: nn.Module) -> frozenset[str]:
+        """The names of the parameters that the model's own mHC computes its gates with."""
+        used = {id(self.tensor(node)) for node in self.found.spelled.parameters(self.found.facts)}
+        return frozenset(modules.plain_path(name) for name, item in model.named_parameters() if id(item) in used)
 
     def skips_weights(self, model: nn.Module) -> bool:
         used = {id(value.tensor()) for value in self.values if value.static and value.tensor}
@@ -58,7 +68,7 @@ class RecordedMatch(GraphMatch):
         return self.value(node).call or self.recording.top
 
     def weight(self, node: fx.Node) -> object:
-        return (reference := self.value(node).tensor) and reference()
+        return self.recording.tensor(node)
 
     def incoming(self, node: fx.Node) -> ChainPosition | None:
         return self.recording.positions.get(self.value(node))
@@ -67,9 +77,9 @@ class RecordedMatch(GraphMatch):
 class _DryRecorder(Recorder):
     """It keeps nothing for a backward if it is ``frugal``, and can undo in-place edits of parameters."""
 
-    def __init__(self, model: object, frugal: bool, unseen: hidden.HiddenWork) -> None:
+    def __init__(self, model: object, frugal: bool, unseen: hidden.HiddenWork, keeps: bool) -> None:
         super().__init__()
-        self.frugal, self.unseen = frugal, unseen
+        self.frugal, self.unseen, self.keeps, self.kept = frugal, unseen, keeps, list[Any]()
         own = model.parameters() if isinstance(model, nn.Module) else ()
         self.unedited = {tensors.storage_id(item): item.data for item in own if not nn.parameter.is_lazy(item)}
         self.edited: list[tuple[Tensor, Tensor]] = []
@@ -82,6 +92,7 @@ class _DryRecorder(Recorder):
         with torch.set_grad_enabled(torch.is_grad_enabled() and not self.frugal):
             result = super().run(op, context, args, kwargs, frame)
         self.unseen.after(op, result, context, frame)
+        self.kept += [(args, result)] * self.keeps
         return result
 
     def undo(self) -> None:
@@ -95,9 +106,10 @@ def record(
     options: Options | None,
     training: bool,
     position_of: Callable[[Tensor], ChainPosition | None] = lambda tensor: None,
+    keeps: bool = False,
 ) -> Recording:
     """Run a function, or a method of a module. The model, the arguments and the random state stay as they were."""
-    run, frugal = functools.partial(_record, model, arguments, options, training, position_of), True
+    run, frugal = functools.partial(_record, model, arguments, options, training, position_of, keeps), True
     with frames.uncompiled(), modes.only(None), checkpointing.shielded(), checkpointing.unselected():
         try:
             recording = run(frugal, first := hidden.HiddenWork(()))
@@ -114,6 +126,7 @@ def _record(
     options: Options | None,
     training: bool,
     position_of: Callable[[Tensor], ChainPosition | None],
+    keeps: bool,
     frugal: bool,
     unseen: hidden.HiddenWork,
 ) -> Recording:
@@ -129,7 +142,7 @@ def _record(
         if (position := position_of(old)) is not None:
             positions[value] = position
 
-    function, recorder = model, _DryRecorder(model, frugal, unseen)
+    function, recorder = model, _DryRecorder(model, frugal, unseen, keeps)
     if arguments.method != "__call__":
         function, context = getattr(model, arguments.method), context.enter(model, arguments)
     with preserving.preserved(model, arguments, training):
@@ -146,7 +159,7 @@ def _record(
         graph = slices.build(history, {value: value.inputs for value in history})
         made = dict(zip(history, graph.nodes, strict=True))
         graph.output(tuple(made[value] for value in outputs))
-        return Recording(detect.detect(graph), history, top, positions)
+        return Recording(detect.detect(graph), history, top, positions, recorder.kept)
 
 
 def _with_inputs(values: list[Value]) -> list[Value]:

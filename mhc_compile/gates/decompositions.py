@@ -42,8 +42,8 @@ def _log_softmax(x: Tensor, dim: int, *_: Any) -> Tensor:
 
 def _logsumexp(x: Tensor, dim: Sequence[int], keepdim: bool = False) -> Tensor:
     shifted, largest = _shifted(x, dim)
-    total = shifted.exp().sum(dim, keepdim=True).log() + largest
-    return total if keepdim else total.squeeze(dim)
+    total = shifted.exp().sum(list(dim), keepdim=True).log() + largest
+    return total if keepdim else total.squeeze(list(dim))
 
 
 def _mean(x: Tensor, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Tensor:

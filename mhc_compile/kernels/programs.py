@@ -44,8 +44,8 @@ def _of(rule: Rule) -> Programs:
 
 
 def _traced(rule: Rule) -> Program:
-    def coefficients(**inputs: Tensor) -> dict[str, Tensor]:
-        return dict(zip(("pre", "gates"), definition.coefficients(**inputs, rule=rule), strict=True))
+    def coefficients(raw: Tensor, mean_square: Tensor, bias: Tensor, scale: Tensor) -> dict[str, Tensor]:
+        return dict(zip(("pre", "gates"), definition.coefficients(raw, mean_square, bias, scale, rule), strict=True))
 
     per_token = {"raw": (rule.rows,), "mean_square": (int(rule.rows > 0),)}
     return functions.trace(coefficients, per_token, dict(zip(PARAMETERS, rule.shapes(1)[1:], strict=True)))

@@ -149,7 +149,7 @@ def _by_definition(sample: Sample) -> dict[str, Tensor]:
         outputs = after, *definition.read(after, weight, bias, scale, sample.rule, gates)
         terms = [(output * seed).sum() for output, seed in zip(outputs, sample.seeds, strict=True) if seed is not None]
         present = [leaf for leaf in leaves if leaf is not None]
-        found = iter(torch.autograd.grad(sum(terms), present, materialize_grads=True))
+        found = iter(torch.autograd.grad(terms, present, materialize_grads=True))
     gradients = [None if leaf is None else next(found) for leaf in leaves]
     return _named([None if branch is None else after, *outputs[1:], *gradients])
 

@@ -4,6 +4,7 @@ import difflib
 import fnmatch
 import weakref
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 
 from torch import nn
 
@@ -17,8 +18,24 @@ def path(root: nn.Module, module: nn.Module | None) -> str | None:
     return next((modules.plain_path(name) for name, item in root.named_modules() if item is module), None)
 
 
-# The models that have been searched for sites, each with whether it has mHC in its own code.
-searched: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
+@dataclass(frozen=True)
+class OwnStreams:
+    """A model has mHC in its own code."""
+
+    parameters: frozenset[str]  # the names of those that its gates are computed with
+
+
+# The models that have been searched for sites.
+searched: weakref.WeakKeyDictionary[nn.Module, OwnStreams | None] = weakref.WeakKeyDictionary()
+
+
+def own_mixer_parameters(model: nn.Module) -> set[nn.Parameter]:
+    """Those of the connections that a model has itself: in a ``HyperConnection``, or where a search found one."""
+    found = {item for module in model.modules() for item in getattr(module, "mixer_parameters", ())}
+    for module in model.modules():
+        if (own := searched.get(module)) is not None:
+            found |= {item for name, item in module.named_parameters() if modules.plain_path(name) in own.parameters}
+    return found
 
 
 def members(

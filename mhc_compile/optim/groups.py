@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from mhc_compile.compat import modules
 from mhc_compile.errors import MHCError
-from mhc_compile.model import mixers
+from mhc_compile.model import mixers, scope
 
 Group = dict[str, Any]
 OWN_OPTIMIZER = """Attach the mixers before you build any optimizer, and give them one of their own:
@@ -127,11 +127,15 @@ def param_groups(
     for name, value in (("weight_decay", weight_decay), ("mixer_lr", mixer_lr)):
         if value is not None and (isinstance(value, bool) or not isinstance(value, int | float) or not value >= 0):
             raise MHCError(f"{name} must be a number of at least 0, not {value!r}.")
-    added = {item for _, item in mixers.named_parameters(model)}
+    added = {item for _, item in mixers.named_parameters(model)} | scope.own_mixer_parameters(model)
     if mixer_lr is not None and not added:
-        raise MHCError(
-            "mixer_lr needs the mixers, and the model has none. Call mhc_compile.prepare(model, args) first."
+        is_known = any(scope.searched.get(module) for module in model.modules())
+        fix = (
+            "Its own streams have no mHC gates that we recognise"
+            if is_known
+            else "Call mhc_compile.prepare(model, args) first"
         )
+        raise MHCError(f"mixer_lr needs the mixers, and the model has none. {fix}.")
     hidden = {item for item in (*_in_layers(model), *added) if item.ndim == 2} - tables(model) if muon else set()
     trained = [item for item in model.parameters() if item.requires_grad]
     if not trained:

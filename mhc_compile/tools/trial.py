@@ -47,7 +47,9 @@ class Trial:
         for change in reversed(self.changes):
             change.undo()
 
-    def run(self, model: Any, args: Any, kwargs: Mapping[str, Any] | None, options: Options, compiled: bool) -> None:
+    def run(
+        self, model: Any, args: Any, kwargs: Mapping[str, Any] | None, options: Options | None, compiled: bool
+    ) -> None:
         """Call the model in eval mode, eagerly or through Dynamo without Inductor."""
         args, kwargs = preserving.arguments(model, args, kwargs)
         if compiled:

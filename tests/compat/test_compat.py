@@ -287,3 +287,29 @@ def test_the_argument_that_takes_an_operators_result():
     packet = torch.ops.compat_tests.double_into
     assert tensors.written_argument(packet) == tensors.written_argument(packet.default) == (1, "result")
     assert [tensors.written_argument(item) for item in (torch.ops.aten.add_.Tensor, torch.add, "add_")] == [None] * 3
+
+
+def test_a_dispatch_mode_sees_ops_and_their_arguments_by_name():
+    from mhc_compile.compat import dispatch
+
+    class Noting(dispatch.Mode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            seen.append((dispatch.is_mutable(op), dispatch.named_arguments(op, args, kwargs or {})["alpha"]))
+            return op(*args, **(kwargs or {}))
+
+    seen, x = [], torch.ones(2)
+    with Noting():
+        x.add(x).add_(x, alpha=3)
+    assert seen == [(False, 1), (True, 3)]
+    for op in (torch.ops.aten.square.default, torch.ops.aten.silu.default):
+        torch.testing.assert_close(dispatch.decomposition(op)(x), op(x))
+
+
+def test_an_export_finds_the_parameter_behind_a_fake_tensor():
+    from mhc_compile.compat import exporting
+
+    found, layer = [], torch.nn.Linear(2, 2)
+    layer.register_forward_pre_hook(lambda module, _: found.append(exporting.original(module.bias)))
+    torch.export.export(layer, (torch.ones(2),))
+    layer(torch.ones(2))
+    assert found[0] is layer.bias and found[-1] is None

@@ -83,6 +83,7 @@ def test_a_model_in_16_bits(dtype, tolerance):
     "options",
     [
         {"streams": 5},
+        {"static": True},
         pytest.param({"streams": 5, "mixing": "permutations"}, marks=pytest.mark.slow),
         pytest.param({"streams": 16, "single_pass": True}, marks=pytest.mark.slow),
         pytest.param({"streams": 2, "mixing": "identity"}, marks=pytest.mark.slow),

@@ -12,7 +12,6 @@ from mhc_compile import ops
 from mhc_compile.definition import Rule
 from mhc_compile.kernels import cpp, reference
 from tests.kernels.contract import (
-    OWN_CONSTANTS,
     TOLERANCE,
     assert_near,
     check_chain,
@@ -69,9 +68,11 @@ def test_single_pass(rule, dtype):
     check_chain("cpp", rule, blends="-b-b", width=63, dtype=dtype)
 
 
-@pytest.mark.parametrize("rule", OWN_CONSTANTS, ids=name)
-def test_a_models_own_constants(rule):
-    check_chain("cpp", rule)
+@pytest.mark.parametrize("rule", [Rule(static=True), Rule(3, "identity", single_pass=True, static=True)], ids=name)
+def test_static(rule):
+    check_chain("cpp", rule, blends="-b-", width=63)
+    with threads(2):
+        check_chain("cpp", rule, tokens=(700,), width=512)  # past the caches
 
 
 def test_bfloat16_mixers():

@@ -61,7 +61,7 @@ def test_two_processes_build_at_once(cache):
     for process in processes:
         process.join()
     assert [process.exitcode for process in processes] == [0, 0]
-    assert [path.suffix for path in cache.iterdir()] == [".so"]
+    assert [path.suffix for path in cache.iterdir()] == [".so", ".so"]  # the kernels, and their gate code
 
 
 def test_a_build_is_reused_until_its_flags_compiler_or_source_change(cache, fake_compiler, tmp_path, monkeypatch):

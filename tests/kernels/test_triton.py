@@ -7,7 +7,6 @@ from mhc_compile import definition, ops
 from mhc_compile.definition import MIXINGS, Rule
 from mhc_compile.errors import MHCError
 from tests.kernels.contract import (
-    OWN_CONSTANTS,
     assert_near,
     check_chain,
     random_chain,
@@ -67,9 +66,9 @@ def test_single_pass(n, mixing):
     check_chain("triton", Rule(n, mixing, 2, single_pass=True), blends=blends, tokens=(2,), device=DEVICE)
 
 
-@pytest.mark.parametrize("rule", OWN_CONSTANTS)
-def test_a_models_own_constants(rule):
-    check(rule, tokens=(2,), sites=2)
+@pytest.mark.parametrize(("n", "single_pass"), [(4, False), (3, True), (5, False), (5, True)])
+def test_static(n, single_pass):
+    check_chain("triton", Rule(n, "sinkhorn", 2, single_pass, static=True), blends="-b-", tokens=(3,), device=DEVICE)
 
 
 @pytest.mark.parametrize("n", [4, 5])

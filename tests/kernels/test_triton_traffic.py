@@ -57,5 +57,10 @@ def test_single_pass():
     assert 1 < first - 15 == pytest.approx(second - 16, abs=0.1) and first - 15 == pytest.approx(third - 25, abs=0.1)
 
 
+def test_static():
+    assert 10 < total(count("forward", WIDTH, 1, static=True)).unique < 10.2
+    assert 15.5 < sum(total(count("backward", WIDTH, writes, static=True)).unique for writes in (1, 2)) / 2 <= 16
+
+
 def test_identity_mixing_moves_less():
     assert total(count("backward", WIDTH, mixing="identity")).unique < backward(1).unique - 0.5

@@ -1,5 +1,7 @@
 """mHC written out by hand, sharing no code with the package, and the checks that compare a model with it."""
 
+import math
+
 import torch
 
 import mhc_compile
@@ -11,14 +13,16 @@ class Chain:
     single_pass = False
 
     def __init__(self, hidden, module, name="mhc_open", axis=-1, single_pass=False):
-        self.axis, self.n = axis, getattr(module, f"{name}_weight").shape[1] // hidden.shape[axis]
+        self.axis, self.n = axis, math.isqrt(len(getattr(module, f"{name}_bias")) + 1) - 1  # it has n * (n + 2) values
         self.streams, self.single_pass, self.pre = [hidden] * self.n, single_pass, None
         self.read(module, name)
         self.hidden = hidden  # the first branch sees the trunk as it is
 
     def read(self, module, name):
-        weight, bias, scale = (getattr(module, f"{name}_{part}") for part in ("weight", "bias", "scale"))
+        weight, bias, scale = (getattr(module, f"{name}_{part}", None) for part in ("weight", "bias", "scale"))
         n, flat = self.n, torch.cat([stream.movedim(self.axis, -1) for stream in self.streams], -1)
+        if weight is None:  # static
+            weight, scale = torch.zeros(len(bias), flat.shape[-1]), torch.zeros(3)
         z = flat @ weight.T / (flat.pow(2).mean(-1, keepdim=True) + 1e-6).sqrt()
         pre = torch.sigmoid(scale[0] * z[..., :n] + bias[:n]) + 1e-6
         self.post = 2 * torch.sigmoid(scale[1] * z[..., n : 2 * n] + bias[n : 2 * n])
@@ -75,6 +79,8 @@ def assert_same(actual, expected, tolerance=1e-4):
     """Each tensor's largest error is within `tolerance` of its largest value, or of 1."""
     if isinstance(actual, torch.Tensor):
         actual, expected = {"output": actual}, {"output": expected}
+    elif isinstance(actual, list):
+        actual, expected = dict(enumerate(actual)), dict(enumerate(expected))
     assert actual.keys() == expected.keys()
     for name, value in expected.items():
         torch.testing.assert_close(

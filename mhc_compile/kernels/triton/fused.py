@@ -214,8 +214,9 @@ def gradients(
     A blend has ``d_shift = Σⱼ dXⱼ`` and parts of ``d_factor = Σ res∘d_res``. It then scales ``dX`` and ``d_res`` by
     its factor, and adds ``G·shift`` to ``d_res``. Single-pass gates end with ``pre``, whose gradient is ``du·X'``.
     Without rows nothing waits for that, so it is this sweep that gives parts of ``d_pre [C / BC, T, N]``.
-    Shapes: d_factor ``[C / BC, T]``, factors ``[T, FACTORS]`` (d_raw, pre, d_mean_square), d_gates ``[C / BC, T, GATES]``,
-    d_weight ``[parts, ROWS, N·C]``. ``base`` may be ``d_streams`` itself: a value is loaded before it is replaced.
+    Shapes: d_factor ``[C / BC, T]``, factors ``[T, FACTORS]`` (d_raw, pre, d_mean_square),
+    d_gates ``[C / BC, T, GATES]``, d_weight ``[parts, ROWS, N·C]``.
+    ``base`` may be ``d_streams`` itself: a value is loaded before it is replaced.
     ``continued`` is 0 at a chain's end, where ``d_written`` is not read.
     A program takes BC columns of every stream along ``steps`` tiles of BT tokens.
     Moves ``(3N + writes + blends + 2)·C`` values a token, and C more for ``d_shift``. Accumulates in float32.

@@ -1,7 +1,7 @@
 """What generated gate code calls.
 
-A *source* is ``(pointer, offsets, live)``, with an offset and a flag for each token. One that holds partial sums also has
-the size of a part and their number. A *target* is a source without parts, or None for a result that nobody wants.
+A *source* is ``(pointer, offsets, live)``, with an offset and a flag for each token. One that holds partial sums also
+has the size of a part and their number. A *target* is a source without parts, or None for a result that nobody wants.
 """
 
 # Triton grows a tuple as it unrolls a loop, and takes an annotated assignment for a constant.

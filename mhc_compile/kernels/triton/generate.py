@@ -245,7 +245,7 @@ class _Function:
         result = None
         for item, places in self._parts(step):
             picked = self._loaded.get((item, index)) or self._pick(item, places)
-            conditions = [] if result is None else self.module.index(places)[1]
+            conditions: list[str] = [] if result is None else self.module.index(places)[1]
             result = self._let(f"tl.where({conditions[0]}, {picked}, {result})") if conditions else picked
         assert result is not None
         return result

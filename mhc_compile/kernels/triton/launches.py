@@ -160,7 +160,8 @@ class Launches:
             programs = sum(ceil_div(size, span.value) for size, span in zip(sizes, spans, strict=True))
             launch = self._sums[weight_parts, gate_parts] = self._launch(
                 sums.add_partials, (programs,), self.tokens, self.coefficient_gradients.grid[0], weight_parts,
-                WIDTH=width, ROWS=self.rows, BIASES=self.biases, SCALES=self.scales, GATES=self.gates, GATE_PARTS=gate_parts,
+                WIDTH=width, ROWS=self.rows, BIASES=self.biases, SCALES=self.scales, GATES=self.gates,
+                GATE_PARTS=gate_parts,
             )  # fmt: skip
         return launch
 

@@ -46,6 +46,9 @@ class Learner:
             for name, parameter in named_parameters(self.model):
                 if variant.mixer_scale is not None and name.endswith("_scale"):
                     nn.init.constant_(parameter, variant.mixer_scale)
+            if variant.after_attach is not None:
+                with blame("after_attach(model) failed"), torch.no_grad():
+                    variant.after_attach(self.model)
         self.forward: Any = self.model
         if settings.compile:
             options = dict(variant.options if variant.mixed else Options.parse(variant.options).inductor)

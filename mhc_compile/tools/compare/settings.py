@@ -18,7 +18,7 @@ from mhc_compile.tools.compare.records import PLAIN
 
 WARM_UP, FINAL_RATE, WEIGHT_DECAY = 0.05, 0.1, 0.1
 DEFAULT_VARIANTS: Mapping[str, Mapping[str, Any]] = {"mhc": {}}
-_OF_MIXERS = ("mixer_learning_rate", "mixer_scale")
+_OF_MIXERS = ("mixer_learning_rate", "mixer_scale", "after_attach")
 _NAME = re.compile(r"[^\W_][\w .,=+()%-]{0,59}")  # stays text in a table, a legend and a file's name
 
 
@@ -64,6 +64,7 @@ class Variant:
     learning_rate: float | None
     mixer_learning_rate: float | None
     mixer_scale: float | None
+    after_attach: Callable[[nn.Module], object] | None
 
     def __post_init__(self) -> None:
         valid = isinstance(self.name, str) and _NAME.fullmatch(self.name) is not None
@@ -72,12 +73,19 @@ class Variant:
         require("build", type(self.build).__name__, valid, "a function that returns the model, such as lambda: model")
         rate = self.learning_rate
         require("learning_rate", rate, rate is None or (_is_size(rate) and rate > 0), "a positive number")
-        for name, value in self.of_mixers.items():
+        for name, value in (("mixer_learning_rate", self.mixer_learning_rate), ("mixer_scale", self.mixer_scale)):
             require(name, value, value is None or _is_size(value), "a number, 0 or more")
+        valid = self.after_attach is None or callable(self.after_attach)
+        require("after_attach", self.after_attach, valid, "a function that takes the model")
+        if self.options.get("static") and self.mixer_scale is not None:
+            raise MHCError(f"The variant {self.name!r} has static mixers, which have no scale. Leave out mixer_scale.")
 
     @property
-    def of_mixers(self) -> dict[str, float | None]:
-        return {name: getattr(self, name) for name in _OF_MIXERS}
+    def of_mixers(self) -> dict[str, object]:
+        """For the record. A function stands there by its name."""
+        name = getattr(self.after_attach, "__qualname__", type(self.after_attach).__name__)
+        numbers = {"mixer_learning_rate": self.mixer_learning_rate, "mixer_scale": self.mixer_scale}
+        return {**numbers, **({} if self.after_attach is None else {"after_attach": name})}
 
     @property
     def mixed(self) -> bool:

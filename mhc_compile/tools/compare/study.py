@@ -41,6 +41,7 @@ def compare(
     learning_rate: float | None = None,
     mixer_learning_rate: float | None = None,
     mixer_scale: float | None = None,
+    after_attach: Callable[[nn.Module], object] | None = None,
     schedule: Callable[[int, int], float] = cosine,
     clip: float | None = 1.0,
     evaluations: int = 10,
@@ -55,11 +56,12 @@ def compare(
     """Train the model of ``build()`` with mHC and without, from the same weights and on the same batches.
 
     ``loss(model, batch)`` returns a scalar, and the data are lists or loaders of batches. ``variants`` gives each
-    name the options, ``build`` or rates that set it apart. With ``out``, results are written to that folder as they
+    name the options, ``build``, rates or ``after_attach(model)`` that set it apart. That is called once the mixers
+    are attached, and before the optimizer is built. With ``out``, results are written to that folder as they
     come, and the same call resumes from it. The result prints as tables and a verdict.
     """
     shared = {"build": build, "learning_rate": learning_rate, **options}
-    shared |= {"mixer_learning_rate": mixer_learning_rate, "mixer_scale": mixer_scale}
+    shared |= {"mixer_learning_rate": mixer_learning_rate, "mixer_scale": mixer_scale, "after_attach": after_attach}
     settings = Settings(
         loss=loss,
         training=training,

@@ -1,23 +1,24 @@
 """Run a model once, and watch its reads and writes."""
 
-import contextlib
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from mhc_compile import definition
 from mhc_compile.compat import modules
 from mhc_compile.errors import MHCError
-from mhc_compile.model import scope
-from mhc_compile.model.mixers import named_parameters
+from mhc_compile.layer import HyperConnection
+from mhc_compile.model import preserving, scope
+from mhc_compile.model.mixers import has_mixers
 from mhc_compile.options import Options
 from mhc_compile.passes import nodes
 from mhc_compile.runtime.matching import Mixer, Site, mixer_path
+from mhc_compile.tools.diagnosis import own
+from mhc_compile.tools.diagnosis.padding import Padding
 from mhc_compile.tools.diagnosis.result import Diagnosis
-from mhc_compile.tools.diagnosis.trace import Trace
+from mhc_compile.tools.diagnosis.trace import Trace, plain_arithmetic
 from mhc_compile.tools.trial import Trial
 
 _NO_MIXERS = (
@@ -26,37 +27,47 @@ _NO_MIXERS = (
 )
 
 
-def diagnose(model: Callable[..., Any], args: Any = (), kwargs: Mapping[str, Any] | None = None) -> Diagnosis:
-    """Measure the model's mixing on these inputs, in eval mode. The model and the random state stay as they were."""
+def diagnose(
+    model: Callable[..., Any], args: Any = (), kwargs: Mapping[str, Any] | None = None, *, mask: Tensor | None = None
+) -> Diagnosis:
+    """Measure the model's mixing on these inputs, in eval mode. The model and the random state stay as they were.
+
+    Tokens count unless ``mask``, or else the model's own ``attention_mask`` argument, has a 0 for them.
+    """
     inner = modules.unwrap(model)
     if isinstance(inner, nn.parallel.DistributedDataParallel):  # its forward would wait for the other ranks
         inner = modules.unwrap(inner.module)
-    if isinstance(inner, nn.Module) and next(named_parameters(inner), None) is None:
-        raise MHCError(_NO_MIXERS)
-    trial = _Trial(inner if isinstance(inner, nn.Module) else None)
-    trial.run(inner, args, kwargs, Options(), compiled=False)
+    module, (args, kwargs) = inner if isinstance(inner, nn.Module) else None, preserving.arguments(inner, args, kwargs)
+    padding = Padding(inner if module is None else module.forward, args, kwargs, mask)
+    trial = _Trial(module, padding)
+    is_bare = (
+        module is not None
+        and not has_mixers(module)
+        and not any(isinstance(item, HyperConnection) for item in module.modules())
+    )
+    if not is_bare:
+        with own.watching_layers(module, padding, trial.traces):
+            trial.run(inner, args, kwargs, Options() if module is None or has_mixers(module) else None, compiled=False)
     attached = {id(item) for change in trial.changes for added in change.added.values() for _, item in added}
-    if all(id(weight) in attached for weight in trial.weights):
+    only_for_the_trial = bool(attached) and all(id(bias) in attached for bias in trial.biases)
+    traces = [trace for trace in trial.traces if len(trace) and not only_for_the_trial]
+    if not traces and (is_bare or module is None):
+        traces = own.of_spelled(inner, args, kwargs, padding)
+    if not traces:
         ran_nothing = "No token of these inputs reaches an mHC site. Give diagnose a batch that does."
-        raise MHCError(_NO_MIXERS if attached or trial.model is None else ran_nothing)
-    with _plain_arithmetic(trial.weights[0]):
-        return Diagnosis([trace.finish() for trace in trial.traces])
-
-
-@contextlib.contextmanager
-def _plain_arithmetic(like: Tensor) -> Iterator[None]:
-    with torch.no_grad(), torch.autocast(like.device.type, enabled=False):
-        yield
+        raise MHCError(_NO_MIXERS if is_bare or module is None else ran_nothing)
+    padding.require_used()
+    return Diagnosis([trace.finish() for trace in traces])
 
 
 class _Trial(Trial):
     """Hands the coefficients of each read and write to the trace of its chain."""
 
-    def __init__(self, model: nn.Module | None) -> None:
+    def __init__(self, model: nn.Module | None, padding: Padding) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.padding = model, padding
         self.traces: list[Trace] = []
-        self.weights: list[Tensor] = []  # of the mixers that ran
+        self.biases: list[Tensor] = []  # of the mixers that ran
         self._opening: dict[tuple[int, int], Trace] = {}  # by forward pass and chain
         self._after: dict[int, tuple[Trace, Trace]] = {}  # by the age of a write: its trace, and that as it was then
 
@@ -65,7 +76,7 @@ class _Trial(Trial):
         return mixer_path(site.root, mixer) if path is None else f"{path}.{mixer[1]}".lstrip(".")
 
     def _pre(self, site: Site, mixer: Sequence[Tensor], statistics: Tensor, used: Tensor | None = None) -> Tensor:
-        self.weights.append(getattr(site.owner, f"{site.mixer[1]}_bias"))
+        self.biases.append(getattr(site.owner, f"{site.mixer[1]}_bias"))
         if site.rule.static:
             return statistics
         pre = definition.coefficients(statistics[..., :-1], statistics[..., -1:], mixer[1], mixer[2], site.rule)[0]
@@ -73,8 +84,9 @@ class _Trial(Trial):
 
     def opened(self, site: Site, mixer: Sequence[Tensor], gates: Tensor, statistics: Tensor) -> None:
         if gates.numel() and site.opener is not None:
-            with _plain_arithmetic(gates):
-                trace = Trace(site.rule, self._name(site, site.opener), self._pre(site, mixer, statistics), gates)
+            with plain_arithmetic(gates):
+                pre, mask = self._pre(site, mixer, statistics), self.padding.of_next_chain(gates.shape[:-1])
+                trace = Trace(site.rule, self._name(site, site.opener), pre, gates, mask)
             self.traces.append(trace)
             self._opening[site.root.serial, site.slot.chain] = trace
 
@@ -94,7 +106,7 @@ class _Trial(Trial):
             trace, then = self._after[site.arriving.age]
             if len(trace) != len(then):  # a second head, which shows as a chain with the same start
                 self.traces.append(trace := copy.copy(then))
-        with _plain_arithmetic(gates):
+        with plain_arithmetic(gates):
             source, pre = str(nodes.line(site.add)), self._pre(site, mixer, statistics, used)
             trace.add_site(name, name.rpartition(".")[0], source, used, streams, pre, gates)
         self._after[site.leaving.age] = trace, copy.copy(trace)

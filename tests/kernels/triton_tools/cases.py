@@ -30,10 +30,10 @@ def step_arguments(rule, tokens, width, writes, dtype, branch_dtype=None, device
     streams, d_written = (zeros(tokens, rule.streams, width, dtype=dtype) for _ in range(2))
     branches = [zeros(tokens, width, dtype=branch_dtype or dtype) for _ in range(writes)]
     gates = [zeros(tokens, rule.gates) for _ in range(writes)]
-    mixer = zeros(rule.rows, rule.streams * width), zeros(rule.rows), zeros(3)
+    mixer = [zeros(*shape) for shape in rule.shapes(width)]
     write = (branches[-1], gates[-1]) if writes else (None, None)
     gradients = d_written, zeros(tokens, width, dtype=dtype), zeros(tokens, rule.gates)
-    statistics = zeros(tokens, rule.rows + 1)
+    statistics = zeros(tokens, rule.statistics)
     pairs = [None if letter == "-" else (zeros(), zeros(tokens, width, dtype=dtype)) for letter in blends]
     forward = (streams, *write, *mixer, rule, *pairs[-1:])
     return forward, (streams, branches, gates, *mixer, statistics, *gradients, rule, pairs)

@@ -35,13 +35,21 @@ class Traffic(NamedTuple):
 
 @functools.cache
 def count(
-    direction, width, writes=1, mixing="sinkhorn", dtype=torch.bfloat16, tokens=TOKENS, blends="", single_pass=False
+    direction,
+    width,
+    writes=1,
+    mixing="sinkhorn",
+    dtype=torch.bfloat16,
+    tokens=TOKENS,
+    blends="",
+    single_pass=False,
+    static=False,
 ):
     """The traffic of each launch of the "forward" or "backward" of a site that is `writes` into its block."""
 
     def run(tokens, device):
         arguments = step_arguments(
-            Rule(4, mixing, 1, single_pass), tokens, width, writes, dtype, device=device, blends=blends
+            Rule(4, mixing, 1, single_pass, static), tokens, width, writes, dtype, device=device, blends=blends
         )
         getattr(path, direction)(*arguments[direction == "backward"])
 
@@ -55,7 +63,7 @@ def count(
     for sample, (kernel, grid, arguments) in zip(sampled, full, strict=True):
         unique = requested = 0
         for buffer, (name, tensor) in zip(sample.buffers, tensors(kernel, arguments), strict=True):
-            scale = tensor.numel() * tensor.element_size() / buffer.size / unit
+            scale = tensor.numel() * tensor.element_size() / max(buffer.size, 1) / unit
             axis = REPEATED_ALONG.get((sample.name, name))
             again = 1 if axis is None else grid[axis] / sample.grid[axis]
             unique += buffer.unique * scale
@@ -81,13 +89,13 @@ def main(width=4096):
     def show(title, rows):
         print(f"{title:24}", *(f"{row.name} {row.unique:.2f} ({row.requested:.2f})" for row in rows), sep="  ")
 
-    for single_pass in (False, True):
-        print(f"C = {width}, {single_pass=}: unique (requested)")
+    for case in ({}, {"single_pass": True}, {"static": True}):
+        print(f"C = {width}, {case}: unique (requested)")
         for direction, writes in (("forward", 1), *(("backward", writes) for writes in (1, 2, 3, 12))):
-            rows = count(direction, width, writes, single_pass=single_pass)
+            rows = count(direction, width, writes, **case)
             show(f"{direction}, writes = {writes}", [*rows, total(rows)])
         for block in (2, 8, 12):
-            show(f"backward, block of {block}", [block_mean(block, width, single_pass=single_pass)])
+            show(f"backward, block of {block}", [block_mean(block, width, **case)])
 
 
 if __name__ == "__main__":

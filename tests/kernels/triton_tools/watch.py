@@ -20,6 +20,7 @@ class Buffer:
         self.name, self.start, self.itemsize = name, tensor.data_ptr(), tensor.element_size()
         self.size = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
         self.reader, self.writer = np.full(self.size, NOBODY), np.full(self.size, NOBODY)
+        self.visible_to = np.full(self.size, NOBODY)  # a program sees its own stores once it has passed a barrier
         self.requested = 0
 
     @property
@@ -34,13 +35,14 @@ class Buffer:
         index = (addresses - self.start) // self.itemsize
         self.requested += index.size
         mine = (self.reader[index] == NOBODY) | (self.reader[index] == program)
-        unwritten = self.writer[index] == NOBODY
-        assert unwritten.all(), f"{self.name} is accessed after a store of the same launch, which is a race"
+        is_safe = (self.writer[index] == NOBODY) | ((self.visible_to[index] == program) & (not is_store))
+        assert is_safe.all(), f"{self.name} is accessed after a store of the same launch, which is a race"
         if is_store:
             assert mine.all(), f"{self.name} is overwritten while another program reads it"
             self.writer[index] = program
         else:
-            self.reader[index] = np.where(mine, program, SEVERAL)
+            fetched = self.writer[index] == NOBODY  # the others are still in cache
+            self.reader[index[fetched]] = np.where(mine, program, SEVERAL)[fetched]
 
 
 @dataclass
@@ -81,7 +83,13 @@ def watching():
 
         return access
 
+    def barrier(builder):
+        program = np.ravel_multi_index(builder.grid_idx, builder.grid_dim)
+        for buffer in launches[-1].buffers:
+            buffer.visible_to[buffer.writer == program] = program
+
     load, store = InterpreterBuilder.create_masked_load, InterpreterBuilder.create_masked_store
     accesses = {"create_masked_load": watched(load, False), "create_masked_store": watched(store, True)}
-    with mock.patch.object(runtime, "launch", watched_launch), mock.patch.multiple(InterpreterBuilder, **accesses):
+    builder = mock.patch.multiple(InterpreterBuilder, **accesses, create_barrier=barrier)
+    with mock.patch.object(runtime, "launch", watched_launch), builder:
         yield launches
