@@ -3,11 +3,13 @@
 from collections.abc import Collection, Hashable, Sequence
 
 import numpy as np
+import torch
 
 from mhc_compile.gates.builder import Builder
-from mhc_compile.gates.program import POINTWISE, Program
+from mhc_compile.gates.program import POINTWISE, Program, evaluate
 
 _FIXED, _UNKNOWN = 0, -1
+_SAMPLES = 32
 
 
 def depends_on(program: Program, output: str, name: str) -> Collection[int]:
@@ -66,4 +68,20 @@ def ignores_shifts(program: Program, name: str, groups: Sequence[int]) -> bool:
         else:
             return False
         slopes.append(slope.reshape(step.shape))
-    return not any(slopes[index].any() for _, index in program.outputs)
+    return not any(slopes[index].any() for _, index in program.outputs) and _gradient_cancels(program, name, groups)
+
+
+def _gradient_cancels(program: Program, name: str, groups: Sequence[int]) -> bool:
+    """Whether each group's gradient sums to 0. A ``detach`` can break that, as in ``exp(x - x.detach().amax())``."""
+    generator = torch.Generator().manual_seed(0)
+
+    def draw(*shape: int) -> torch.Tensor:
+        return torch.randn(shape, generator=generator, dtype=torch.float64, device="cpu")
+
+    inputs = {key: draw(_SAMPLES, *shape).abs().requires_grad_(key == name) for key, shape in program.inputs}
+    terms = [(item * draw(*item.shape)).sum() for item in evaluate(program, inputs).values() if item.requires_grad]
+    if not terms:
+        return True
+    (gradient,) = torch.autograd.grad(terms, inputs[name])
+    sums = torch.stack([gradient[:, np.array(groups) == group].sum(1) for group in set(groups) - {0}])
+    return bool(sums.abs().max() <= 1e-5 * gradient.abs().max())

@@ -76,10 +76,11 @@ class Builder:
 
     def _values(self, elements: Elements) -> np.ndarray | None:
         """None unless all are constants."""
-        indices, places = np.unique(elements // MOST_ELEMENTS, return_inverse=True)
-        if any(self.steps[index].op != "constant" for index in indices):
+        distinct, places = np.unique(elements, return_inverse=True)
+        found = [(self.steps[index], at) for index, at in zip(*np.divmod(distinct, MOST_ELEMENTS), strict=True)]
+        if any(step.op != "constant" for step, _ in found):
             return None
-        return np.array([self.steps[index].data[0] for index in indices])[places].reshape(elements.shape)
+        return np.array([step.data[at] for step, at in found])[places].reshape(elements.shape)
 
     def whole(self, elements: Elements) -> int:
         """A step that is just these elements."""

@@ -126,8 +126,12 @@ def test_rows_are_left_out_only_where_a_shift_provably_changes_nothing():
     def columns(logits):
         return logits.softmax(-2)
 
-    rules = [Rule(), Rule(3, "permutations"), Rule(2, "unconstrained"), *map(rule_of, (with_floors, clamped, columns))]
-    assert [programs.of(rule).softmax_size for rule in rules] == [4, 6, 0, 3, 0, 9]
+    def detached(logits):
+        return (logits - logits.detach().amax(-1, keepdim=True)).exp()
+
+    own = map(rule_of, (with_floors, clamped, columns, detached))
+    rules = [Rule(), Rule(3, "permutations"), Rule(2, "unconstrained"), *own]
+    assert [programs.of(rule).softmax_size for rule in rules] == [4, 6, 0, 3, 0, 9, 0]
     assert [programs.of(rule).pre_rows for rule in rules[:2]] == [4, 3]
 
 
