@@ -5,7 +5,7 @@ A mask over n tokens has that form too. So n and C must be fixed by parameters, 
 """
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 
 from torch import fx
 
@@ -13,6 +13,7 @@ from mhc_compile.options import MAX_STREAMS
 from mhc_compile.passes import nodes, sums
 from mhc_compile.passes.elements import CASTS
 from mhc_compile.passes.facts import Facts
+from mhc_compile.passes.sums import Split
 
 _REACH = 64  # how many nodes are looked at
 _KEEPS_ELEMENTS = {*CASTS, *nodes.RESHAPES, *nodes.TRANSPOSITIONS, "contiguous", "clone", "dropout"}
@@ -30,6 +31,23 @@ def stream_count(summands: Iterable[fx.Node], facts: Facts) -> int | None:
                 if output not in facts.static and (count := _outer(node, gates, output, facts)):
                     return count
     return None
+
+
+def listed_streams(sites: Mapping[fx.Node, Split], facts: Facts) -> Iterator[list[fx.Node]]:
+    """The adds that write one branch output into several tensors, each with its own part of one tensor of gates."""
+    groups: dict[tuple[fx.Node, fx.Node], dict[fx.Node, fx.Node]] = {}  # by output and gates: each gate's add
+    for add, split in sites.items():
+        for term in split.other_tensors:
+            if nodes.name(term) != "mul" or len(operands := term.all_input_nodes) != 2:
+                continue
+            gate, output = sorted(operands, key=lambda item: nodes.elements(item) if nodes.is_float(item) else 0)
+            source = gate
+            while nodes.name(source) in nodes.VIEWS:
+                source = source.all_input_nodes[0]
+            is_gated = nodes.is_float(gate) and nodes.is_float(source) and output not in facts.static
+            if is_gated and nodes.elements(gate) < min(nodes.elements(source), nodes.elements(output)):
+                groups.setdefault((output, source), {})[gate] = add
+    return (list(adds.values()) for adds in groups.values() if len(set(adds.values())) > 1)
 
 
 def _outer(product: fx.Node, gates: fx.Node, output: fx.Node, facts: Facts) -> int | None:

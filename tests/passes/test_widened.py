@@ -42,6 +42,30 @@ def test_gated_streams_in_any_layout(write, static):
     assert not list(mhc_compile.named_parameters(model))
 
 
+@pytest.mark.parametrize("static", [False, True])
+def test_streams_in_a_list(static):
+    class Listed(Gated):
+        def forward(self, streams):
+            gates = self.gates if static else self.gates(torch.cat(streams, -1)).sigmoid()
+            output = self.branch(torch.stack(streams).mean(0))
+            return [stream + gates[..., index, None] * output for index, stream in enumerate(streams)]
+
+    model = nn.Sequential(Listed(None, static), Listed(None, static))
+    with pytest.warns(MHCWarning, match=f"already widens its residual.*{N} streams.*not one tensor"):
+        mhc_compile.prepare(model, ([*torch.randn(N, 2, 5, WIDTH)],))
+    assert not list(mhc_compile.named_parameters(model))
+
+
+def test_two_trunks_that_share_a_gate_are_ordinary():
+    class Joint(Gated):
+        def forward(self, trunks):
+            output, gate = self.branch(torch.cat(trunks, 1)), trunks[0][:, :1].sigmoid()
+            return [trunks[0] + gate * output[:, :5], trunks[1] + gate * output[:, 5:]]
+
+    model = nn.Sequential(*(Joint(None, True) for _ in range(3)))
+    assert chains(mhc_compile.prepare(model, ([*torch.randn(2, 2, 5, WIDTH)],))) == (3, 3)
+
+
 @pytest.mark.parametrize("length", [4, WIDTH, 17])
 @pytest.mark.parametrize("learned", [False, True])
 def test_a_pooled_vector_that_is_added_at_some_tokens_is_an_ordinary_site(learned, length):
