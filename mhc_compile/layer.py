@@ -140,7 +140,7 @@ class HyperConnection(nn.Module):
         shapes += [shape for _, shape in parts]
         names = [*("branch", "gates")[: len(write)], *(name for name, _ in parts)]
         for name, tensor, shape in zip(names, [*write, *self.mixer_parameters], shapes, strict=True):
-            if tensor.shape != shape or tensor.device != streams.device:
+            if [*tensor.shape] != [*shape] or tensor.device != streams.device:
                 raise MHCError(
                     f"With these streams, {name} must have shape {list(shape)} on {streams.device}, "
                     f"not {list(tensor.shape)} on {tensor.device}."

@@ -6,6 +6,9 @@ import torch
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
+    # A compile registers a stand-in for CUDA. If the first backward came after that, autograd would start a thread for
+    # it, and no forked process could run a backward.
+    torch.ones((), requires_grad=True).backward()
 os.environ["OMP_NUM_THREADS"] = "1"  # the models are tiny, and test processes run side by side
 torch.set_num_threads(1)
 

@@ -90,6 +90,7 @@ def test_a_branch_assembled_by_assignment_is_a_site():
     assert chains(mixed(net_of(Chosen))) == (6,)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript compiler")
 def test_a_scripted_module_in_the_place_of_a_branch():
     net = mixed()
     old = net.blocks[1].mlp
