@@ -115,6 +115,8 @@ def _around_sites(wrapped: Wrapped, arguments: Arguments, run: Function, context
     this, match, outermost = context.call, Match(), paused is None
     plan = plan_of(this.module)
     if match.is_off(this.module) or (outermost and plan is None and match.is_off(match.root(this).module)):
+        if not frames.outside_functions() and contexts.is_disabled(this.module):
+            checkpoints.require_remembered()
         return run(context, paused)
     if outermost:
         context = _begin(context, arguments, match)

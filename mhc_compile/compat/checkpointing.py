@@ -1,8 +1,9 @@
 """Hooks into ``torch.utils.checkpoint``, which has none for code that runs around its function."""
 
+import contextvars
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -13,12 +14,14 @@ Function = Callable[..., Any]
 
 _SELECTING = (checkpoint._CachingTorchDispatchMode, checkpoint._CachedTorchDispatchMode)
 _NONE = nullcontext()
+_is_caching = contextvars.ContextVar("mhc_is_caching", default=False)  # ``unselected`` hides a checkpoint's forward
+REENTRANT = checkpoint.CheckpointFunction.forward.__code__
 
 
 def is_inside() -> bool:
     """Whether a non-reentrant checkpoint drops or recomputes the tensors that are saved now."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
-    return hooks is not None and getattr(hooks[0], "__module__", None) == checkpoint.__name__
+    return hooks is not None and getattr(hooks[0], "__module__", None) in (checkpoint.__name__, __name__)
 
 
 def adapt_recomputation(adapt: Callable[[Function, Sequence[Any]], Function]) -> None:
@@ -52,10 +55,36 @@ def adapt_reentrant(adapt: Callable[[Function, Function, Sequence[Any]], Any]) -
 def unselected() -> AbstractContextManager[Any]:
     """Inside, selective checkpointing does not see the ops. It would count them, and make them run as ATen ops."""
     depth = torch._C._len_torch_dispatch_stack()
-    return (
-        _pop_mode_temporarily()
-        if depth and isinstance(torch._C._get_dispatch_stack_at(depth - 1), _SELECTING)
-        else _NONE
+    return _unselected() if depth and isinstance(torch._C._get_dispatch_stack_at(depth - 1), _SELECTING) else _NONE
+
+
+@contextmanager
+def _unselected() -> Iterator[None]:
+    with _pop_mode_temporarily() as mode:
+        token = _is_caching.set(isinstance(mode, _SELECTING[0]))
+        try:
+            yield
+        finally:
+            _is_caching.reset(token)
+
+
+def recomputing_only(tensor: torch.Tensor) -> AbstractContextManager[Any]:
+    """Inside ``unselected``, the backward takes this tensor from the recomputation, and any other from a copy.
+
+    A selective checkpoint misses an in-place edit of a product that it has cached, and so makes that edit twice. That
+    does no harm to a plain block, whose backward never needs its last branch's output. A site's backward does.
+    The checkpoint still sees every tensor, since it counts them.
+    """
+    if not (_is_caching.get() and is_inside()):
+        return _NONE
+    (pack, unpack), recomputed = torch._C._autograd._top_saved_tensors_default_hooks(False), id(tensor)
+
+    def unpack_copy(packed: tuple[Any, torch.Tensor | None]) -> torch.Tensor:
+        again = unpack(packed[0])
+        return again if packed[1] is None else packed[1]
+
+    return torch.autograd.graph.saved_tensors_hooks(
+        lambda item: (pack(item), None if id(item) == recomputed else item.detach().clone()), unpack_copy
     )
 
 

@@ -54,8 +54,8 @@ def base(tensor: Tensor) -> Tensor:
 
 
 def hint(size: Any) -> int | None:
-    """A size's value in the call being compiled, without a guard. None where it depends on data."""
-    value: Any = size.node.hint if isinstance(size, torch.SymInt | torch.SymFloat) else size
+    """A size's value in the call being compiled, without a guard. None where it depends on data, or is jagged."""
+    value: Any = getattr(size.node, "hint", None) if isinstance(size, torch.SymInt | torch.SymFloat) else size
     return value
 
 

@@ -1,5 +1,6 @@
 """Activation checkpoints inside a recorded call. Their recomputation goes on from where the forward pass stood."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,10 +10,11 @@ from torch import Tensor
 from mhc_compile.compat import checkpointing, frames, modes
 from mhc_compile.eager import following, taps
 from mhc_compile.eager.runner import RUNNER
+from mhc_compile.errors import MHCError
 from mhc_compile.runtime import contexts
 from mhc_compile.runtime.calls import serials
 from mhc_compile.runtime.contexts import Context
-from mhc_compile.runtime.states import ChainPosition, StreamState
+from mhc_compile.runtime.states import REENTRANT, ChainPosition, StreamState
 from mhc_compile.runtime.tape import Entry, Tape, leaf
 
 Function = Callable[..., Any]
@@ -74,6 +76,21 @@ def _as_disabled(function: Function) -> Function:
     return run
 
 
+def require_remembered() -> None:
+    """Refuse a disabled model inside a home-made checkpoint, whose backward might run it again with mHC."""
+    frame: Any = sys._getframe(1)
+    while frame is not None and (code := frame.f_code) is not frames.BACKWARD:
+        is_foreign = (
+            code.co_name == "forward" and code is not checkpointing.REENTRANT and frames.is_function_forward(code)
+        )
+        if is_foreign and any(item.requires_grad for item in contexts.tensors_of(frame)):
+            raise MHCError(
+                "mhc_compile.disabled does not reach the backward of an autograd.Function, and this one runs blocks "
+                "with mixers. Use torch.utils.checkpoint in its place, or run under torch.no_grad()."
+            )
+        frame = frame.f_back
+
+
 def _adapt_recomputation(recompute: Function, args: Sequence[Any]) -> Function:
     if not _is_running() or not torch.is_grad_enabled():
         return _as_disabled(recompute) if contexts.disabled.get() else recompute
@@ -121,6 +138,8 @@ def _apply_reentrant(apply: Function, function: Function, args: Sequence[Any]) -
         with modes.only(None):
             found = [following.streams_behind(item, inner) if isinstance(item, Tensor) else None for item in results]
             outgoing.update({index: streams.at for index, streams in enumerate(found) if first and streams})
+            if not all(found[index] for index in outgoing):
+                raise MHCError(f"A reentrant checkpoint cannot recompute its streams, because {REENTRANT}.")
             pairs = (item for index in outgoing for item in (found[index].streams, found[index].gates))  # type: ignore[union-attr]
             return (*results, *pairs) if outgoing else result
 

@@ -55,7 +55,9 @@ def require_owner(branch: Call) -> None:
         scope = frame.f_locals if code.co_flags & inspect.CO_OPTIMIZED else {}
         for name, owner in list(scope.items()):
             plan = plan_of(owner) if issubclass(type(owner), nn.Module) and owner not in wrapped else None
-            if plan is None or Match().is_off(owner) or branch.module not in branches.of(owner, plan):
+            if plan is None or Match().is_off(owner):
+                continue
+            if not any(branch.module in item.modules() for item in branches.of(owner, plan)):  # it may be wrapped
                 continue
             forward, is_self = vars(owner).get("forward"), code.co_varnames[:1] == (name,)
             runs_forward = code is getattr(getattr(forward, "func", forward), "__code__", None)

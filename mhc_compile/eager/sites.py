@@ -62,7 +62,7 @@ def write_read(
     if replay and (in_checkpoint or len(ops.each_write(replay[1:])) >= _block_length(site, streams.dtype)):
         replay = ()
     path = kernel_path(site, context, streams, *write, *mixer)
-    with modes.counting_edits():
+    with modes.counting_edits(), checkpointing.recomputing_only(streams):
         written, read, gates, statistics = eager_ops.write_read(
             streams, write[0], write[1], mixer, replay, site.rule, path, *write[2:]
         )

@@ -1,5 +1,6 @@
 """Match adds with the plans of the modules that run them. Graphs and the recorder both ask here."""
 
+import threading
 from typing import NamedTuple, NoReturn
 
 from torch import fx, nn
@@ -30,7 +31,7 @@ DISABLED = "mHC is disabled"
 NOT_COMPILED = 'it does not run under backend="mhc"'
 NO_WIDTH = "its width is zero or depends on the data"
 INCIDENTAL = "its branch has no weights, and no other site comes before or after it on its trunk"
-SPELLED = "the model spells out mHC itself, so it gets no mixers"
+SPELLED = "the model has hand-written mHC, so it gets no mixers"
 ENDS_CHAINS = (EXCLUDED, NOT_COMPILED, NO_WIDTH)
 RESTORE = (
     "Run the model as it was when its mixers were attached, call mhc_compile.prepare with these inputs, or start over "
@@ -183,12 +184,16 @@ class Match:
         if len(shape) < -slot.axis or shape[slot.axis] != slot.width:
             fail(seen, owner, f"its mixers are for {slot.width} channels, but the trunk has shape {shape}")
         if arriving is None:
+            if root.module is owner and _may_be_a_later_turn(plan, slot):
+                cause = "its model calls it several times, and in a thread of its own it cannot tell which call this is"
+                fail(seen, owner, cause, "Run it in the thread that runs the model.")
             own = plan.openings.get(number)
             opener = (owner, own) if own else scope.opener(root.module, slot.chain, self.plan)
         elif (fault := _link_fault(slot, rule, arriving)) is not None:
             fail(seen, owner, fault)
         opening = next(serials) if arriving is None else arriving.opening
-        if arriving is None or (arriving.root != root.serial and state.opening(slot.chain) is None):
+        latest = None if arriving is None else state.opening(slot.chain)
+        if arriving is None or (arriving.root != root.serial and (latest is None or latest.serial < opening)):
             calls = frozenset([call.serial for call in (*seen.call.path, *called[:1])])
             state.note_opening(slot.chain, Opening(opening, calls))
         state.note_site(seen.call, owner, number, opening, slot.chain, slot.position)
@@ -227,9 +232,9 @@ class Match:
             self.require_spent(seen, owner, root, missed[1])
         reading = missed[0] if missed else next(filter(seen.last_layer, seen.readings), None)
         if reading is None:
-            hidden = (item for item in seen.readings if not item.skip_is_weight and seen.history.has_unknown(item))
-            for item in hidden:
-                self._note_displaced(seen, item, root)
+            for item in seen.readings:  # zeros may come from a method of the branch, which no weight then gives away
+                if not item.skip_is_weight and (item.is_blank or seen.history.has_unknown(item)):
+                    self._note_displaced(seen, item, root)
             slots, ran = getattr(self.plan(owner), "slots", ()), self.forward_pass(root).ran(seen.call)
             may_start_sum = any((slot.adds or 1) > 1 for slot in slots[ran.bit_length() :][:1])
             return self.decline(seen, WAITING) if may_start_sum else None
@@ -361,6 +366,12 @@ def _fail_unlinked(seen: AddInCall, owner: nn.Module) -> NoReturn:
         )
     fix = "Run the whole model, and change a hidden state only by elementwise ops or by assignment, as in h[:] = other."
     fail(seen, owner, cause, fix)
+
+
+def _may_be_a_later_turn(plan: Plan, slot: Slot) -> bool:
+    """For a block that sees no model around it, and no streams: an edit in the model's thread may have hidden them."""
+    is_looped = not plan.root and any(other.turn and other.chain == slot.chain for other in plan.slots)
+    return is_looped and threading.current_thread() is not threading.main_thread()
 
 
 def _link_fault(slot: Slot, rule: Rule, arriving: ChainPosition) -> str | None:

@@ -10,7 +10,7 @@ from mhc_compile.model.plan import Plan, Slot
 from mhc_compile.passes import nodes
 from mhc_compile.runtime.adds import AddInCall, Fit
 from mhc_compile.runtime.calls import Call, ForwardPass, Opening
-from mhc_compile.runtime.states import ChainPosition
+from mhc_compile.runtime.states import SLICED, ChainPosition
 
 # How a slot can be run, from the usual way to the least likely.
 _NEXT, _OPENS, _OUT_OF_ORDER, _OPENS_AGAIN, _OPENS_LATE, _OPENS_LATE_AGAIN = range(6)
@@ -76,13 +76,18 @@ class Order(NamedTuple):
         plan, opening = self.plan_of(root.module), self.state.opening(slot.chain)
         if plan is None or not plan.root or not root.is_pass or not self._holds_opener(root.module, slot):
             return True
-        if opening is not None:  # a block of this pass ran in another thread
+        if opening is not None and arriving.opening <= opening.serial:  # a block of this pass ran in another thread
             return opening.serial == arriving.opening
         return arriving.age > root.serial and not arriving.in_whole_pass
 
     def _may_open_late(self, slot: Slot) -> bool:
         """Whichever of a chain's sites runs first opens it, as under LayerDrop, with the chain's only opening mixer."""
-        return is_whole(self.root, self.plan_of(self.root.module)) and self._holds_opener(self.root.module, slot)
+        is_first = self.seen.history.lost() in (None, SLICED)  # or an earlier one has run in another thread
+        return (
+            is_first
+            and is_whole(self.root, self.plan_of(self.root.module))
+            and self._holds_opener(self.root.module, slot)
+        )
 
     def _may_open_again(self, number: int, fit: Fit, opening: Opening) -> bool:
         """A new call of what holds a chain's start, as of a Siamese encoder, runs the chain again."""

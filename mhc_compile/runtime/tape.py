@@ -67,8 +67,8 @@ class Tape:
         # For each checkpoint that may be running: when it began, and the older entries that have been used since.
         self.checkpoints: list[tuple[int, dict[int, Entry]]] = []
 
-    def __del__(self) -> None:
-        self.entries.clear()  # their callbacks refer to the table
+    # The entries' callbacks refer to their table. This runs no Python code, in which a Ctrl-C would be swallowed.
+    __del__ = property(operator.attrgetter("entries.clear"))
 
     def _live(self) -> list[tuple[int, Entry, Tensor]]:
         entries = self.entries.copy().items()

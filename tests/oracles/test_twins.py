@@ -38,6 +38,16 @@ FAULTS = {
     "compiled_jagged_batch": 919,
     "hidden_half_of_a_parallel_block": 950,
     "scripted_layers_in_a_step_method": 1613,
+    "edit_of_a_product_that_a_selective_checkpoint_has_cached": 8094,
+    "disabled_inside_a_function_that_recomputes": 8391,
+    "looped_block_in_a_thread_after_an_edit": 8508,
+    "jagged_batch_across_a_break": 8707,
+    "replaced_forward_around_wrapped_branches": 11470,
+    "plain_checkpoint_inside_a_selective_one": 11516,
+    "reentrant_checkpoint_around_a_function": 11223,
+    "streams_lost_after_a_block_in_a_thread": 13649,
+    "zeros_from_another_method_of_the_branch": 9677,
+    "siamese_encoder_whose_first_block_has_a_thread": 9806,
     "live_trunk_op_before_a_norm": 67,
     "hidden_branch_in_an_inner_sum": 3204,
     "hidden_branches_beside_latents": 3488,
@@ -45,7 +55,6 @@ FAULTS = {
     "break_after_a_silent_half_of_a_parallel_block": 1280,
     "compiled_parallel_block_with_threaded_branches": 1538,
     "compiled_pointer_write_without_gradients": 3582,
-    "looped_blocks_in_threads": 6325,
 }
 SEEDS = {f"{name}-{seed}": seed for seed, name in enumerate(NAMES)} | FAULTS
 

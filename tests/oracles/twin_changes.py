@@ -320,25 +320,30 @@ def foreign_kernels(twin, draw):
     return visit(twin, paths, patch)
 
 
+script = getattr(torch.jit, "script", copy.copy)  # torch 2.16 has none
+
+
 @change()
 def branch_scripted(twin, draw):
     hides_edits(twin)
-    return replace(twin, branches(twin, draw, nn.Sequential | nn.Linear | nn.Conv2d), torch.jit.script)
+    return replace(twin, branches(twin, draw, nn.Sequential | nn.Linear | nn.Conv2d), script)
 
 
 @change(SWITCHED)
 def branch_rebuilt(twin, draw):
     """Another container takes over the layers, and may be scripted."""
-    finish = draw.choice([torch.jit.script, torch.jit.script, nn.Module.cpu])
-    if finish is torch.jit.script:
+    finish = draw.choice([script, script, nn.Module.cpu])
+    if finish is script:
         hides_edits(twin)
     paths = branches(twin, draw, nn.Sequential)
     replace(twin, paths, lambda old: finish(nn.Sequential(collections.OrderedDict(old.named_children()))))
-    return " ".join(paths) + ", scripted" * (finish is torch.jit.script)
+    return " ".join(paths) + ", scripted" * (finish is script)
 
 
 @change(SWITCHED)
 def branch_by_step(twin, draw):
+    """A spare branch's `step` only returns zeros, so nothing shows that it ran."""
+    twin.may_refuse |= any(getattr(item, "spare", None) is True for item in twin.subject.original.modules())
     paths = toys(twin) if draw.random() < 0.5 else [draw.choice(twin.parts.blocks or [""])]
     return visit(twin, paths, lambda module: setattr(module, "stepping", True))
 
