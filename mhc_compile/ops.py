@@ -248,7 +248,7 @@ def checked_path(
     if path != "auto":
         return path
     packed = branch and dict(_casts(dtype, branch)).get(0, branch)
-    variant = Variant(Rule.parse(rule), width, device, dtype, mixer, packed, blends, tf32=uses_tf32(dtype))
+    variant = Variant(Rule.parse(rule), width, device, dtype, mixer, packed, blends, tf32=uses_tf32(dtype, packed))
     both = variant._replace(blends=blends[-1:]), variant  # the forward's, and the backward's
     return "reference" if any(kernels.load(path).path(item) is reference for item in both) else path
 

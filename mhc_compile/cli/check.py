@@ -31,7 +31,8 @@ def check(
     branch = _dtype("--branch-dtype", branch_dtype or ("bfloat16" if own is torch.float32 else dtype))
     if own not in (branch, torch.float32):
         raise MHCError(f"--branch-dtype must be {dtype}: only float32 streams take branch outputs of another dtype.")
-    variant = Variant(Architecture(streams).rule, width, _device(device), own, branch_dtype=branch, tf32=uses_tf32(own))
+    rule = Architecture(streams).rule
+    variant = Variant(rule, width, _device(device), own, branch_dtype=branch, tf32=uses_tf32(own, branch))
     with Console(stderr=True).status("Starting") as status, contextlib.redirect_stdout(sys.stderr):
         result = tool.check(variant, tokens, tune, status.update)
     if as_json:

@@ -89,9 +89,8 @@ def _variant(
     is_last: bool,
 ) -> Variant:
     dtype, branch_dtype = streams.dtype, None if branch is None else branch.dtype
-    return Variant(
-        rule, streams.shape[-1], streams.device, dtype, mixer, branch_dtype, blends, is_last, uses_tf32(dtype)
-    )
+    tf32 = uses_tf32(dtype, branch_dtype)
+    return Variant(rule, streams.shape[-1], streams.device, dtype, mixer, branch_dtype, blends, is_last, tf32)
 
 
 def _is_capturing(device: torch.device) -> bool:

@@ -57,10 +57,12 @@ class Variant(NamedTuple):
         return f"{self.rule.streams} × {self.width} {dtypes} on {self.device}".replace("torch.", "")
 
 
-def uses_tf32(dtype: torch.dtype) -> bool:
-    """Whether products with float32 streams may be rounded."""
+def uses_tf32(dtype: torch.dtype, branch_dtype: torch.dtype | None) -> bool:
+    """Whether products with float32 streams may be rounded. Beside a 16-bit branch, the model's own already are."""
+    if dtype is not torch.float32:
+        return False
     # This follows torch.set_float32_matmul_precision, whose own getter raises once the newer setting is used.
-    return dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return (branch_dtype or dtype).itemsize == 2 or torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 class Sample(NamedTuple):

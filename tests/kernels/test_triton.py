@@ -6,6 +6,7 @@ import torch
 from mhc_compile import definition, ops
 from mhc_compile.definition import MIXINGS, Rule
 from mhc_compile.errors import MHCError
+from mhc_compile.kernels import variants
 from tests.kernels.contract import (
     assert_near,
     check_chain,
@@ -223,6 +224,16 @@ def test_float32_follows_the_matmul_precision():
     finally:
         torch.set_float32_matmul_precision("highest")
     assert errors["highest"] < 1e-5 < errors["high"] < 1e-2
+
+
+@pytest.mark.parametrize("branch_dtype", [torch.float32, torch.bfloat16])
+def test_one_product_serves_beside_a_branch_under_autocast(branch_dtype):
+    variant = variants.Variant(
+        QUICK, 16, torch.device(DEVICE), torch.float32, branch_dtype=branch_dtype, blends=(False,)
+    )
+    errors = {error.name: error.size for error in variants.errors(variant, path)}
+    assert errors["written streams"] < 1e-6 and errors["gradient of the weight"] < 2**-8
+    assert (errors["gradient of the weight"] > 1e-5) == (branch_dtype is torch.bfloat16)
 
 
 def test_the_cpu_needs_the_interpreter(monkeypatch):

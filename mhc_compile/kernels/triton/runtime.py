@@ -50,7 +50,7 @@ def chip(device: torch.device) -> Chip:
 def dot_precisions(target: Chip, streams: torch.dtype, tf32: bool) -> tuple[str, str]:
     """The precision of products with the weight, and of those with the mixing matrix.
 
-    TF32 holds every 16-bit value exactly, so only float32 streams follow PyTorch's setting.
+    TF32 holds every 16-bit value exactly, so only float32 streams follow ``tf32``.
     """
     exact = "tf32x3" if target.is_ampere_or_later else "ieee"
     fast = "tf32" if target.is_ampere_or_later or target.architecture == "gfx942" else exact

@@ -65,9 +65,9 @@ class Tiled(NamedTuple):
     overrides: Overrides = ()
     plan: Callable[..., Launches] = launches.cached
 
-    def launches(self, streams: Tensor, rule: Rule) -> Launches:
-        dtype = streams.dtype
-        return self.plan(rule, streams.shape, dtype, streams.device, uses_tf32(dtype), self.overrides)
+    def launches(self, streams: Tensor, branch: Tensor | None, rule: Rule) -> Launches:
+        tf32 = uses_tf32(streams.dtype, None if branch is None else branch.dtype)
+        return self.plan(rule, streams.shape, streams.dtype, streams.device, tf32, self.overrides)
 
     def forward(self, *arguments: Any) -> tuple[Any, ...]:
         return forward(*arguments, tiled=self)
@@ -91,7 +91,7 @@ def forward(
     *,
     tiled: Tiled = _UNTUNED,
 ) -> tuple[Tensor | None, Tensor, Tensor, Tensor]:
-    run = tiled.launches(streams, rule)
+    run = tiled.launches(streams, branch, rule)
     written = None if branch is None else streams.new_empty(*streams.shape)
     after = streams if written is None else written
     read = streams.new_empty(*run.leading, run.width)
@@ -133,7 +133,8 @@ def backward(
     *,
     tiled: Tiled = _UNTUNED,
 ) -> tuple[Tensor | None, ...]:
-    run, writes = tiled.launches(base, rule), _Writes.of(base, branches, gates, blends)
+    run = tiled.launches(base, branches[-1] if branches else None, rule)
+    writes = _Writes.of(base, branches, gates, blends)
     d_branch = branches[-1].new_empty(*d_read.shape) if branches else None
     d_shift = base.new_empty(*d_read.shape) if blends and blends[-1] is not None else None
     only_adds = not rule.entries and d_shift is None
