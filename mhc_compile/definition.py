@@ -118,16 +118,20 @@ def _normalised(matrix: Tensor, axis: int) -> Tensor:
 
 
 def sinkhorn_round(matrix: Tensor) -> Tensor:
-    """Rows, then columns."""
-    return _normalised(_normalised(matrix, -1), -2)
+    """Rows, then columns, of ``[n, n, ...]``."""
+    return _normalised(_normalised(matrix, 1), 0)
 
 
 def sinkhorn(logits: Tensor, rule: Rule, one_round: Round = sinkhorn_round) -> Tensor:
-    """A softmax is the first round's step over the rows."""
-    matrix = _normalised(logits.softmax(-1) + EPS, -2)
+    """A softmax is the first round's step over the rows.
+
+    The rounds have the tokens last, and vectorise along them. The matrix moves flat, or onnxruntime would move it back.
+    """
+    flat, square = (logits.softmax(-1) + EPS).flatten(-2), logits.shape[-2:]
+    matrix = _normalised(flat.movedim(-1, 0).contiguous().unflatten(0, square), 0)
     for _ in range(rule.iterations - 1):
         matrix = one_round(matrix)
-    return matrix
+    return matrix.flatten(0, 1).movedim(0, -1).unflatten(-1, square)
 
 
 def _matrix(logits: Tensor, rule: Rule, one_round: Round) -> Tensor:
@@ -149,7 +153,7 @@ def static_mixer(bias: Tensor, rule: Rule, width: int) -> list[Tensor]:
 def project(streams: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     """The raw projection ``[..., rows]``, and the streams' mean square ``[..., 1]``."""
     flat = streams.flatten(-2).to(coefficient_dtype(streams.dtype))
-    return flat @ weight.to(flat.dtype).T, flat.square().mean(-1, keepdim=True)
+    return flat @ weight.to(flat.dtype).T, (flat * flat).mean(-1, keepdim=True)
 
 
 def coefficients(
