@@ -1,1 +1,1 @@
-"""The benchmarks. ``python -m benchmarks --help`` lists them, and docs/performance.md gives the method."""
+"""The benchmarks. ``python -m benchmarks --help`` lists them, and README.md gives the method."""

@@ -1,5 +1,6 @@
 """The plain residual models that are measured. None of them knows of mHC."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -97,7 +98,7 @@ def as_stack(model: GPT) -> Stack:
 class _LlamaAttention(nn.Module):
     def __init__(self, width: int, length: int) -> None:
         super().__init__()
-        self.size = min(128, width // 4)
+        self.size = math.gcd(128, width // 4)
         self.widths = [width, width // 4, width // 4]  # four query heads to a key
         self.norm, self.qkv = nn.RMSNorm(width), nn.Linear(width, sum(self.widths), bias=False)
         self.out = nn.Linear(width, width, bias=False)

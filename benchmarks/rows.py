@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import comparisons, eager, release, targets, traffic, triton_host, wired
+from benchmarks import comparisons, eager, everyday, release, targets, traffic, triton_host, wired
 from benchmarks.records import Result
 from benchmarks.setting import Setting
 from mhc_compile.compat import dynamo
@@ -37,6 +37,7 @@ ROWS = {
     "cpu-eager-step": Row(eager.step, "targets", "cpu"),
     "cpu-generate": Row(eager.generation, "targets", "cpu"),
     "cpu-eager-memory": Row(eager.memory, "targets", "cpu"),
+    **{f"cpu-{name}": Row(run, "targets", "cpu") for name, run in everyday.ROWS.items()},
     "triton-host": Row(triton_host.row, "targets", "cpu"),
     "gpu-gpt2": Row(targets.gpu_gpt2, "targets", "cuda"),
     "gpu-gpt2-bfloat16": Row(partial(targets.gpu_gpt2, stream_dtype="bfloat16"), "targets", "cuda"),

@@ -83,7 +83,8 @@ def test_refused_names(command, name):
 def test_groups_hold_the_rows_for_the_device():
     assert not any(name.startswith("gpu") for name in rows.select([], Setting(CPU)))
     on_gpu = rows.select(["compile", "targets"], Setting(torch.device("cuda")))
-    assert on_gpu == ["compile", *gpu.GPU_ROWS, "spelled", "layer", "memory", "memory-blocks", "compile-plain-path"]
+    anywhere = ["spelled", "layer", "mixings", "memory", "memory-blocks", "compile-plain-path"]
+    assert on_gpu == ["compile", *gpu.GPU_ROWS, *anywhere]
 
 
 def test_traffic_counts_bytes_and_operations():

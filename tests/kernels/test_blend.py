@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import fx
 
+from benchmarks.setting import on_threads
 from mhc_compile import ops
 from mhc_compile.definition import MIXINGS, Rule
 from mhc_compile.passes.fuse import fuse
@@ -21,7 +22,7 @@ from tests.kernels.contract import (
     run_ops,
     with_blends,
 )
-from tests.kernels.test_cpp import OPTIONS, OTHER_MIXINGS, assert_same_bits, name, threads
+from tests.kernels.test_cpp import OPTIONS, OTHER_MIXINGS, assert_same_bits, name
 
 PATTERN = "b-bb0-b"
 
@@ -47,7 +48,7 @@ def test_any_token_axes_and_a_narrow_branch(front, tokens):
 
 @pytest.mark.parametrize("rule", [Rule(), Rule(3, "identity")], ids=name)
 def test_threads_and_streams_too_large_for_the_caches(rule):
-    with threads(3):
+    with on_threads(3):
         check_chain("cpp", rule, blends="bb", tokens=(701,), width=512)
 
 

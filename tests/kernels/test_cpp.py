@@ -1,6 +1,5 @@
 """The C++ kernels against the float64 definition. Each rule and dtype is a build, so the cases share a few."""
 
-import contextlib
 import os
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks.setting import on_threads
 from mhc_compile import ops
 from mhc_compile.definition import Rule
 from mhc_compile.kernels import cpp, reference
@@ -38,20 +38,10 @@ def assert_same_bits(actual, expected):
     assert all(torch.equal(a, e) for a, e in zip(actual, expected, strict=True))
 
 
-@contextlib.contextmanager
-def threads(count):
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
-
-
 @pytest.fixture(autouse=True)
 def one_thread():
     """The definition's many small ops crawl on several threads when the cores are shared."""
-    with threads(1):
+    with on_threads(1):
         yield
 
 
@@ -71,7 +61,7 @@ def test_single_pass(rule, dtype):
 @pytest.mark.parametrize("rule", [Rule(static=True), Rule(3, "identity", single_pass=True, static=True)], ids=name)
 def test_static(rule):
     check_chain("cpp", rule, blends="-b-", width=63)
-    with threads(2):
+    with on_threads(2):
         check_chain("cpp", rule, tokens=(700,), width=512)  # past the caches
 
 
@@ -114,7 +104,7 @@ def test_any_thread_count(tokens, width):
     chain = random_chain(tokens=(tokens,), width=width)
     expected = results(lambda *inputs: run_definition(*inputs, Rule()), *chain, dtype=torch.float64)
     for count in (1, 2, 5):
-        with threads(count):
+        with on_threads(count):
             actual = chain_results(chain)
         assert_near(actual, expected, TOLERANCE[torch.float32])
 
@@ -248,10 +238,10 @@ def test_runs_give_identical_bits_from_any_python_thread():
     chain = random_chain(tokens=(300,), width=512, sites=3)
 
     def run(_):
-        with threads(2):
+        with on_threads(2):
             return chain_results(chain)
 
-    with threads(2), ThreadPoolExecutor(2) as pool:
+    with on_threads(2), ThreadPoolExecutor(2) as pool:
         expected = run(None)
         for actual in pool.map(run, range(10)):
             assert_same_bits(actual, expected)
