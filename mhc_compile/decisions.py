@@ -223,7 +223,7 @@ def _lines(decisions: Decisions) -> Iterator[str]:
             yield f"  site {site.position} in {site.label}, mixer {site.mixer}, at {site.source}"
     for index, block in enumerate(decisions.blocks):
         yield (
-            f"recompute block {index}: chain {block.chain}, sites {records.span(block.positions)}, "
+            f"recompute segment {index}: chain {block.chain}, sites {records.span(block.positions)}, "
             f"keeps {records.readable_bytes(block.saved_bytes)}"
         )
     for add in decisions.skipped:

@@ -1,7 +1,7 @@
 """The options: the architecture, which stays with a model, and the tuning, which changes only its cost."""
 
 import difflib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
@@ -87,7 +87,7 @@ class Tuning:
     def __post_init__(self) -> None:
         blocks = self.recompute
         valid = blocks is False or blocks == "auto" or (type(blocks) is int and blocks >= 1)
-        _require("recompute", blocks, valid, '"auto", False, or the number of sites in a block')
+        _require("recompute", blocks, valid, '"auto", False, or the number of sites in a segment')
         _require_choice("kernels", self.kernels, ("auto", *PATHS))
         given: Any = self.stream_dtype
         dtype = STREAM_DTYPES.get(given, given) if isinstance(given, str) else given
@@ -98,6 +98,13 @@ class Tuning:
 
 _ARCHITECTURE = tuple(option.name for option in fields(Architecture))
 _TUNING = tuple(option.name for option in fields(Tuning))
+
+
+def _unknown(name: object, of_inductor: Iterable[str]) -> str:
+    own = [*_ARCHITECTURE, *_TUNING, "mode"]
+    if nearest := difflib.get_close_matches(str(name), [*own, *of_inductor], 1, 0.75):
+        return f"There is no option {name!r}. The nearest valid name is {nearest[0]!r}."
+    return f"There is no option {name!r}. The options are {', '.join(own)}, and Inductor's own."
 
 
 @dataclass(frozen=True)
@@ -116,10 +123,7 @@ class Options:
         known = inductor.option_names() if others else ()
         for name in others:
             if str(name).replace("-", "_") not in known:
-                own = [*_ARCHITECTURE, *_TUNING, "mode"]
-                nearest = difflib.get_close_matches(str(name), [*own, *known], 1, 0.75)
-                nearest = nearest or difflib.get_close_matches(str(name), own, 1, 0)
-                raise MHCError(f"There is no option {name!r}. The nearest valid name is {nearest[0]!r}.")
+                raise MHCError(_unknown(name, known))
         try:
             patches = inductor.settings(given.get("mode"), others) if others or given.get("mode") else {}
         except (RuntimeError, TypeError) as error:

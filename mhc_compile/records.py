@@ -53,7 +53,7 @@ class Site(Add):
     @property
     def kind(self) -> str:
         before = "static, " * self.static + "single-pass, " * self.single_pass
-        return f"{before}{self.mixing} mixing{', spelled out by the model' * self.spelled}"
+        return f"{before}{self.mixing} mixing{', hand-written in the model' * self.spelled}"
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,7 @@ SinglePass = Annotated[bool | None, typer.Option("--single-pass", help="Read wit
 Static = Annotated[bool | None, typer.Option("--static", help="Mix alike for every token, with no projection.")]
 Include = Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Rewrite only these modules.")]
 Exclude = Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Leave these modules plain.")]
-Recompute = Annotated[str | None, typer.Option(help="Sites per recomputed block, auto (default) or false.")]
+Recompute = Annotated[str | None, typer.Option(help="Sites in a recompute segment, auto (default) or false.")]
 Kernels = Annotated[str | None, typer.Option(help="auto (default), triton, cpp or reference.")]
 StreamDtype = Annotated[str | None, typer.Option(help="The streams' dtype; by default the trunk's.")]
 

@@ -278,5 +278,5 @@ def test_transformers(name, calls):
     assert [wrote for _, wrote in calls] == [False, True, True, True, True]
     report = mhc_compile.explain(model, (TOKENS,), {"use_cache": False})
     assert list(map(len, report.chains)) == [4] and report.sites[1].mixer == "layers.0.ffn_hc"
-    assert "spelled out by the model" in str(report) and "layers.0.ffn_hc" in report.to_html()
+    assert "hand-written in the model" in str(report) and "layers.0.ffn_hc" in report.to_html()
     assert not list(mhc_compile.named_parameters(mhc_compile.prepare(model, (TOKENS,))))

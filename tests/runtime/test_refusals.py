@@ -230,6 +230,7 @@ def test_nothing_to_rewrite(breaks):
     ("options", "message"),
     [
         ({"stream": 4}, "nearest valid name is 'streams'"),
+        ({"mixer_scale": 1}, "no option 'mixer_scale'. The options are streams, mixing"),
         ({"max_autotun": True}, "nearest valid name is 'max_autotune'"),
         ({"streams": 0}, "from 1 to 16"),
         ({"streams": 17}, "from 1 to 16"),

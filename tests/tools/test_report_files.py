@@ -46,7 +46,7 @@ def test_save_writes_the_stages_the_json_and_a_page_that_loads_nothing(tmp_path)
     assert "+" in (folder / "graph0_2_fuse.diff").read_text()
 
     assert page.attributes.count(("class", "branch")) == 2 * 4  # before and after
-    assert all(text in page.text for text in ("blocks.1.mhc1", "Block 1", "x = x + self.attn(x)", "write_read"))
+    assert all(text in page.text for text in ("blocks.1.mhc1", "Segment 1", "x = x + self.attn(x)", "write_read"))
     assert not {"script", "link", "img"} & set(page.tags) and "url(" not in page.text
 
     (folder / "notes.py").write_text("mine")

@@ -32,7 +32,7 @@ def test_the_environment_switches_on_logs_and_tlparse_artifacts(tmp_path):
     expected = [f"mixer {site.mixer}, at {site.source}" for site in report.sites]
     expected += [f"skipped in blocks.1, because {add.reason}, at {add.source}" for add in report.skipped]
     assert len(expected) == 4
-    for text in (*expected, "recompute block 0", "reference kernels", "mhc.write_read"):
+    for text in (*expected, "recompute segment 0", "reference kernels", "mhc.write_read"):
         assert text in run.stderr and text in trace
 
 

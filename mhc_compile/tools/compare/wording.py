@@ -69,12 +69,13 @@ def _judge(name: str, outcome: Outcome, digits: int) -> str:
         for what, gap in (("steps", outcome.equal_steps), ("time", outcome.equal_time))
         if gap
     ]
-    if outcome.break_even and outcome.break_even.value > 0:
+    if outcome.break_even and round(outcome.break_even.value, 2) > 0:
         sentences.append(
-            f"The plain model draws level at an overhead of {_break_even(outcome)}; here it is {outcome.overhead:+.0%}."
+            f"The plain model catches up once a step's overhead is {_break_even(outcome)}. "
+            f"Here it is {outcome.overhead:.0%}."
         )
     elif outcome.break_even:
-        sentences.append("With no lead at equal steps, it has none to pay for a slower step.")
+        sentences.append("It has no lead at equal steps, so any overhead makes it the worse choice.")
     return f"{name}: {' '.join(sentences)}"
 
 
@@ -114,7 +115,7 @@ def _gap(gap: Interval, digits: int) -> str:
 
 def _break_even(outcome: Outcome) -> str:
     def percent(value: float | None) -> str:
-        return "none" if not value else f"over {value:+.0%}" if value == outcome.reach else f"{value:+.0%}"
+        return f"over {value:.0%}" if value and value == outcome.reach else f"{value or 0:.0%}"
 
     if (found := outcome.break_even) is None:
         return ""

@@ -11,7 +11,7 @@ from mhc_compile.records import Add, Site, readable_bytes, span
 from mhc_compile.tools.report import summary
 from mhc_compile.tools.report.findings import Findings
 
-_NUMBERS = {"Site", "Block", "Chain", "Adds", "Times", "Keeps", "Without recompute"}
+_NUMBERS = {"Site", "Segment", "Chain", "Adds", "Times", "Keeps", "Without recompute"}
 
 
 def render(report: Findings) -> RenderableType:
@@ -26,7 +26,9 @@ def _parts(report: Findings) -> Iterator[RenderableType]:
     yield facts
     quoted: set[str] = set()
     for chain in report.chains:
-        yield _table(summary.chain_title(chain), ("Site", "Module", "Source", "Mixer", "Block"), _sites(chain, quoted))
+        yield _table(
+            summary.chain_title(chain), ("Site", "Module", "Source", "Mixer", "Segment"), _sites(chain, quoted)
+        )
         if len(chain) == 1:
             yield Text(summary.LONE_SITE, "yellow")
     if report.blocks:
@@ -35,7 +37,7 @@ def _parts(report: Findings) -> Iterator[RenderableType]:
             for index, block in enumerate(report.blocks)
             for sizes in [(block.saved_bytes, block.bytes_without_recompute)]
         ]
-        yield _table("Recompute plan", ("Block", "Chain", "Sites", "Keeps", "Without recompute"), rows)
+        yield _table("Recompute plan", ("Segment", "Chain", "Sites", "Keeps", "Without recompute"), rows)
     if lines := summary.skipped_lines(report):
         skipped = [(line.adds, line.modules, _source(line.first), line.first.reason) for line in lines]
         yield _table("Skipped adds", ("Adds", "Module", "Source", "Reason"), skipped)

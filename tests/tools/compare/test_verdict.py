@@ -36,7 +36,7 @@ def test_gaps_are_paired_and_the_break_even_is_where_they_close():
     value, high, low = (2 ** (-gap / 0.1) - 1 for gap in gaps)
     assert tuple(vars(outcome.break_even).values()) == pytest.approx((value, low, high), abs=1e-3)
     cells = [cell.strip() for cell in result.to_markdown().splitlines()[3].split("|")[2:-1]]
-    assert cells == ["2.950 ±0.990", "-0.050 (-0.075 to -0.025)", "+0.008 (-0.016 to +0.033)", "+41% (+19% to +68%)"]
+    assert cells == ["2.950 ±0.990", "-0.050 (-0.075 to -0.025)", "+0.008 (-0.016 to +0.033)", "41% (19% to 68%)"]
     assert "steps, it beats the plain model" in result.verdict and "time, the gap is within the noise" in result.verdict
     assert json.loads(result.to_json())["outcomes"]["mhc"]["overhead"] == pytest.approx(0.5)
 
@@ -44,10 +44,10 @@ def test_gaps_are_paired_and_the_break_even_is_where_they_close():
 @pytest.mark.parametrize(
     ("result", "words"),
     [
-        (comparison([-0.01, -0.05, -0.09]), ["steps, the gap is within the noise", "+41% (none to over +100%)"]),
+        (comparison([-0.01, -0.05, -0.09]), ["steps, the gap is within the noise", "41% (0% to over 100%)"]),
         (comparison([0.04, 0.05, 0.06]), ["steps, the plain model wins", "no lead"]),
-        (comparison([-0.3, -0.31, -0.32]), ["time, it beats the plain model", "overhead of over +100%;"]),
-        (comparison([-1e-5] * 3), ["steps, the gap is too small to matter"]),
+        (comparison([-0.3, -0.31, -0.32]), ["time, it beats the plain model", "overhead is over 100%. Here"]),
+        (comparison([-1e-5] * 3), ["steps, the gap is too small to matter", "no lead"]),
         (comparison([-0.05]), ["may be noise", "One seed"]),
         (comparison([-0.05] * 3, levels=[2.0] * 3), ["may be noise", "Every seed gave the same run"]),
         (comparison([0.01] * 3, slope=0.1), ["ends worse with twice the steps"]),
