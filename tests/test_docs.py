@@ -8,7 +8,8 @@ import pytest
 
 from tests import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+GUIDES = [ROOT / folder / "README.md" for folder in ("benchmarks", "simulator")]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted([*ROOT.glob("docs/*.md"), *GUIDES])]
 
 
 def snippets(page):

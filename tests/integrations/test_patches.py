@@ -14,7 +14,7 @@ from tests import ROOT, format2
 from tests.integrations.toys import llama, output, stack, trained
 from tests.oracles.by_hand import assert_same
 
-PAGE = (ROOT / "docs" / "integrations.md").read_text(encoding="utf-8")
+PAGE = "".join((ROOT / "docs" / name).read_text(encoding="utf-8") for name in ("saving.md", "internals.md"))
 INSTALLED = [item for item in integrations.LIBRARIES if importlib.util.find_spec(item.name.partition(".")[0])]
 
 
@@ -66,7 +66,8 @@ def test_the_docs_list_every_replaced_function():
     """In a new process, since other tests replace functions too."""
     code = f"from {__name__} import replaced_functions; print(*replaced_functions())"
     replaced = subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True)
-    rows = re.findall(r"^\| [^|]*\| (`.*?) \|", PAGE.partition("## What the import patches")[2], re.M)
+    section = PAGE.partition("## What the import patches")[2].partition("\n## ")[0]
+    rows = re.findall(r"^\| [^|]*\| (`.*?) \|", section, re.M)
     listed = [name for row in rows for name in re.findall(r"`(.*?)`", row)]
     targets = [[*item.patches, *item.newer] for item in integrations.LIBRARIES]
     assert set(listed) == {*replaced.stdout.split(), *(name.partition(":")[2] for names in targets for name in names)}

@@ -1,4 +1,4 @@
-"""The fused step in Triton. ``docs/gpu-kernels.md`` lists its launches, traffic and precision."""
+"""The fused step in Triton. ``docs/kernels.md`` gives its traffic and precision."""
 
 from mhc_compile.kernels.triton.runtime import require
 from mhc_compile.kernels.triton.step import backward, forward
