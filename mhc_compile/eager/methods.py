@@ -57,7 +57,7 @@ def require_owner(branch: Call) -> None:
             plan = plan_of(owner) if issubclass(type(owner), nn.Module) and owner not in wrapped else None
             if plan is None or Match().is_off(owner):
                 continue
-            if not any(branch.module in item.modules() for item in branches.of(owner, plan)):  # it may be wrapped
+            if not any(inner is branch.module for item in branches.of(owner, plan) for inner in item.modules()):
                 continue
             forward, is_self = vars(owner).get("forward"), code.co_varnames[:1] == (name,)
             runs_forward = code is getattr(getattr(forward, "func", forward), "__code__", None)
