@@ -266,7 +266,10 @@ class _Function:
         index, conditions = self.module.index(np.asarray(inside))
         index = f"tl.where({' & '.join(conditions)}, {index}, 0)" if conditions else index
         flat = f"tl.reshape({index} + {zeros}.to(tl.int32), (zero.shape[0], {count}))"
-        gathered = f"tl.gather(tl.reshape({value}, (zero.shape[0], {size})), {flat}, 1)"
+        if count > size:  # Triton's compiler can fail on a gather that is longer than its source, so that is repeated
+            once = f"tl.reshape({value}, (zero.shape[0], 1, {size}))"
+            value = self._let(f"tl.broadcast_to({once}, (zero.shape[0], {count // size}, {size}))")
+        gathered = f"tl.gather(tl.reshape({value}, (zero.shape[0], {max(size, count)})), {flat}, 1)"
         return self._let(f"tl.reshape({gathered}, (zero.shape[0], {', '.join(map(str, _padded(places.shape)))}))")
 
     def _round(self, program: Program, *arguments: str) -> str:
