@@ -69,7 +69,7 @@ def _unselected() -> Iterator[None]:
 
 
 def recomputing_only(tensor: torch.Tensor) -> AbstractContextManager[Any]:
-    """Inside ``unselected``, the backward takes this tensor from the recomputation, and any other from a copy.
+    """Inside ``unselected``, the backward takes this tensor from the recomputation, and other activations from copies.
 
     A selective checkpoint misses an in-place edit of a product that it has cached, and so makes that edit twice. That
     does no harm to a plain block, whose backward never needs its last branch's output. A site's backward does.
@@ -83,9 +83,11 @@ def recomputing_only(tensor: torch.Tensor) -> AbstractContextManager[Any]:
         again = unpack(packed[0])
         return again if packed[1] is None else packed[1]
 
-    return torch.autograd.graph.saved_tensors_hooks(
-        lambda item: (pack(item), None if id(item) == recomputed else item.detach().clone()), unpack_copy
-    )
+    def pack_copy(item: torch.Tensor) -> tuple[Any, torch.Tensor | None]:
+        is_intact = id(item) == recomputed or isinstance(item, torch.nn.Parameter)
+        return pack(item), None if is_intact else item.detach().clone()
+
+    return torch.autograd.graph.saved_tensors_hooks(pack_copy, unpack_copy)
 
 
 def shielded() -> AbstractContextManager[Any]:
