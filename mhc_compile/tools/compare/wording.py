@@ -75,7 +75,7 @@ def _judge(name: str, outcome: Outcome, digits: int) -> str:
             f"Here it is {outcome.overhead:.0%}."
         )
     elif outcome.break_even:
-        sentences.append("It has no lead at equal steps, so any overhead makes it the worse choice.")
+        sentences.append("It has no lead at equal steps that would pay for a slower step.")
     return f"{name}: {' '.join(sentences)}"
 
 
