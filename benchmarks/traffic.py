@@ -23,7 +23,7 @@ from mhc_compile.tools.measure.timing import time_step
 
 COPY, PRODUCTS, ATTENTION = 3.0e12, 650e12, 350e12  # bytes, operations and operations a second
 INDUCTOR_SHARE, OUR_SHARES = 0.9, (0.8, 0.6)  # of the copy's bandwidth
-OURS = ("write_project", "read", "replay", "coefficient_gradients", "gradients", "add_partials")
+OURS = ("write_project", "read", "replay", "norm_gradients", "coefficient_gradients", "gradients", "add_partials")
 GPT2_OPTIONS: list[dict[str, Any]] = [
     {},
     {"stream_dtype": "bfloat16"},

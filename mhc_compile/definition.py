@@ -10,7 +10,7 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -27,7 +27,7 @@ Blend = tuple[Tensor, Tensor]  # a factor and a shift
 
 
 class Rule(NamedTuple):
-    """How a mixer's projection becomes coefficients."""
+    """How a mixer's projection becomes coefficients, and what else a compiled graph has folded into the step."""
 
     streams: int = 4
     mixing: str = "sinkhorn"
@@ -35,6 +35,19 @@ class Rule(NamedTuple):
     single_pass: bool = False
     static: bool = False  # the logits are the bias alone
     key: str = ""  # in ``mixings.by_key``: a registered mixing, or all of a model's own function
+    norm: str = ""  # "layer" or "rms": the read is normalised
+    eps: float = 0.0  # of that norm
+    affine: int = 0  # how many of its gain and its offset it has
+    read_dtype: str = ""  # and the name of its result's dtype
+    compact: bool = False  # float32 streams are kept for the backward in bfloat16
+
+    @property
+    def unfolded(self) -> "Rule":
+        return Rule(*self[: self._fields.index("norm")])
+
+    def read_as(self, streams: torch.dtype) -> torch.dtype:
+        """The dtype of the read and its gradient."""
+        return getattr(torch, self.read_dtype) if self.norm else streams
 
     @property
     def registered(self) -> Mixing | None:
@@ -196,12 +209,44 @@ def combine(streams: Tensor, pre: Tensor) -> Tensor:
     return (pre.unsqueeze(-1) * streams).sum(-2).to(streams.dtype)
 
 
+def normalise(hidden: Tensor, rule: Rule, *affine: Tensor) -> Tensor:
+    """The rule's LayerNorm or RMSNorm, before its cast."""
+    hidden = hidden.to(coefficient_dtype(hidden.dtype))
+    hidden = hidden - hidden.mean(-1, keepdim=True) if rule.norm == "layer" else hidden
+    hidden = hidden * torch.rsqrt((hidden * hidden).mean(-1, keepdim=True) + rule.eps)
+    for apply, operand in zip((torch.mul, torch.add), affine, strict=False):
+        hidden = apply(hidden, operand)
+    return hidden
+
+
 def read(
-    streams: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, rule: Rule, used: Tensor | None = None
+    streams: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    scale: Tensor,
+    rule: Rule,
+    used: Tensor | None = None,
+    affine: Sequence[Tensor] = (),
 ) -> tuple[Tensor, Tensor]:
     """The next branch's input ``u [..., C]`` and the gates of the next write."""
     pre, gates = coefficients(*project(streams, weight), bias, scale, rule)
-    return combine(streams, reading(pre, used, rule)), gates
+    hidden = combine(streams, reading(pre, used, rule))
+    return normalise(hidden, rule, *affine) if rule.norm else hidden, gates
+
+
+def compact(streams: Tensor) -> Tensor:
+    """In bfloat16: the first stream, then each other's difference from it.
+
+    The gates' gradient rests on those differences, which may be far smaller than the streams' own rounding.
+    """
+    first = streams[..., :1, :]
+    return torch.cat([first, streams[..., 1:, :] - first], -2).bfloat16()
+
+
+def restored(kept: Tensor) -> Tensor:
+    """The inverse of ``compact``, in float32."""
+    first = kept[..., :1, :].float()
+    return torch.cat([first, kept[..., 1:, :] + first], -2)
 
 
 def blend(streams: Tensor, factor: Tensor | None, shift: Tensor | None) -> Tensor:

@@ -139,8 +139,8 @@ def _lookup(path: str, name: str) -> Any:
 
 
 def _new_rule(cls: type[Rule], *given: Any, **named: Any) -> Rule:
-    """Format 2's had eleven fields. Only the first four ever differed in a model's own."""
-    return _NEW_RULE(cls, *(given[:4] if len(given) == 11 else given), **named)
+    """Format 2's had a number as its fifth field. Only the first four ever differed in a model's own."""
+    return _NEW_RULE(cls, *(given[:4] if given[4:] and type(given[4]) is not bool else given), **named)
 
 
 def install() -> None:

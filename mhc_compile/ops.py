@@ -6,7 +6,7 @@ checks, since on a small model Python is most of a site's cost.
 
 A write may start with a *blend*, which makes each stream ``factor·Xᵢ + shift`` on chip: ``factor`` is 0-dim, and
 ``shift`` has the branch output's shape. A list holds each write as its branch output and gates, then those two if any.
-``rule`` is a ``Rule``'s text.
+``rule`` is a ``Rule``'s text. Where it has a norm, the gain and offset of that follow the mixer in a list.
 """
 
 import contextlib
@@ -31,7 +31,6 @@ from mhc_compile.kernels import reference, traced
 from mhc_compile.kernels.variants import Variant, uses_tf32
 
 Three = tuple[Tensor, Tensor, Tensor]
-Four = tuple[Tensor, Tensor, Tensor, Tensor]
 
 _dtype, _ndim, _contiguous = operator.attrgetter("dtype"), Tensor.dim, Tensor.contiguous
 
@@ -62,25 +61,25 @@ def _casts(streams: torch.dtype, *listed: torch.dtype) -> list[tuple[int, torch.
     return [(index, dtype) for index, (given, dtype) in enumerate(zip(listed, wanted, strict=False)) if given != dtype]
 
 
-def _packed_writes(streams: Tensor, listed: Sequence[Tensor]) -> tuple[list[Tensor], list[Blend | None]]:
+def _packed_writes(dtype: torch.dtype, listed: Sequence[Tensor]) -> tuple[list[Tensor], list[Blend | None]]:
     """Each write's branch output and gates in one list, and its blend in another if any write has one."""
     blends = []
     if not all(map(_ndim, listed[2::2])):  # some are factors
         writes = each_write(listed)
-        listed, blends = [item for write in writes for item in write[:2]], [_blend(write, streams) for write in writes]
+        listed, blends = [item for write in writes for item in write[:2]], [_blend(write, dtype) for write in writes]
     packed = list(map(_contiguous, listed))
-    for index, dtype in _casts(streams.dtype, *map(_dtype, packed)):
-        packed[index] = packed[index].to(dtype)
+    for index, wanted in _casts(dtype, *map(_dtype, packed)):
+        packed[index] = packed[index].to(wanted)
     return packed, blends
 
 
-def _blend(write: Sequence[Tensor], streams: Tensor) -> Blend | None:
+def _blend(write: Sequence[Tensor], dtype: torch.dtype) -> Blend | None:
     if len(write) == 2:
         return None
     branch, _, factor, shift = write
     if shift.shape != branch.shape:
         raise ValueError(f"A blend needs a shift of shape {tuple(branch.shape)}.")
-    return factor.to(streams.device, definition.coefficient_dtype(streams.dtype)), shift.to(streams.dtype).contiguous()
+    return factor.to(branch.device, definition.coefficient_dtype(dtype)), shift.to(dtype).contiguous()
 
 
 def as_write(branch: Tensor, gates: Tensor, factor: Tensor | None, shift: Tensor | None) -> tuple[Tensor, ...]:
@@ -107,52 +106,67 @@ def _empty_forward(inputs: Sequence[Tensor], rule: str, path: str) -> list[Tenso
     streams, parsed = inputs[0], Rule.parse(rule)
     tokens, dtype = streams.shape[:-2], definition.coefficient_dtype(streams.dtype)
     return [
-        *([streams.new_empty(streams.shape)] if inputs[4:] else []),
-        streams.new_empty((*tokens, streams.shape[-1])),
+        *([streams.new_empty(streams.shape)] if inputs[4 + parsed.affine :] else []),
+        streams.new_empty((*tokens, streams.shape[-1]), dtype=parsed.read_as(streams.dtype)),
         streams.new_empty((*tokens, parsed.next_gates), dtype=dtype),
         streams.new_empty((*tokens, parsed.statistics), dtype=dtype),
+        *([streams.new_empty(streams.shape, dtype=torch.bfloat16)] if parsed.compact else []),
     ]
 
 
 def _forward(inputs: Sequence[Tensor], rule: str, path: str) -> list[Tensor]:
-    """From streams, a mixer and any write, in any layout: the written streams if any, read, gates and statistics."""
-    streams, weight, bias, scale, *write = inputs
+    """From streams, a mixer and any write, in any layout: what the path's ``forward`` gives."""
+    streams, parsed = inputs[0], Rule.parse(rule)
     if not streams.numel():
         return _empty_forward(inputs, rule, path)
-    (branch, gates), blends = _packed_writes(streams, write) if write else ((None, None), [])
-    mixer = weight.contiguous(), bias.contiguous(), scale.contiguous()
-    results = kernels.load(path).forward(_packed_streams(streams), branch, gates, *mixer, Rule.parse(rule), *blends)
+    write = inputs[4 + parsed.affine :]
+    (branch, gates), blends = _packed_writes(streams.dtype, write) if write else ((None, None), [])
+    weight, bias, scale, *affine = map(_contiguous, inputs[1 : 4 + parsed.affine])
+    results = kernels.load(path).forward(
+        _packed_streams(streams), branch, gates, weight, bias, scale, parsed, blends[0] if blends else None, affine
+    )
     return list(results if write else results[1:])
 
 
-def _empty_backward(saved: Sequence[Tensor], *rest: Any) -> list[Tensor]:
-    *mixer, _, base = saved[:5]
-    own = each_write(saved[5:])[-1] if saved[5:] else ()
-    return [tensor.new_empty(tensor.shape) for tensor in (base, *mixer, *own)]
+def _empty_backward(
+    saved: Sequence[Tensor], d_written: Tensor | None, d_read: Tensor, d_gates: Tensor | None, rule: str, path: str
+) -> list[Tensor]:
+    parsed = Rule.parse(rule)
+    mixer, (_, base, *listed) = saved[: 3 + parsed.affine], saved[3 + parsed.affine :]
+    d_streams = base.new_empty(base.shape, dtype=torch.float32 if parsed.compact else None)
+    return [d_streams, *(item.new_empty(item.shape) for item in (*mixer, *(each_write(listed) or [()])[-1]))]
 
 
 def _backward(
     saved: Sequence[Tensor], d_written: Tensor | None, d_read: Tensor, d_gates: Tensor | None, rule: str, path: str
 ) -> list[Tensor]:
     """The gradients of ``_forward``'s inputs. ``saved`` is the mixer, the statistics, and a replay list."""
-    base, listed = saved[4], saved[5:]
+    parsed = Rule.parse(rule)
+    size = 3 + parsed.affine
+    base, listed = saved[size + 1], saved[size + 2 :]
     if not base.numel():
-        return [gradient.zero_() for gradient in _empty_backward(saved)]
-    packed, blends = _packed_writes(base, listed)
+        return [gradient.zero_() for gradient in _empty_backward(saved, d_written, d_read, d_gates, rule, path)]
+    packed, blends = _packed_writes(torch.float32 if parsed.compact else base.dtype, listed)
+    weight, bias, scale, *affine, statistics = map(_contiguous, saved[: size + 1])
     d_streams, d_branch, d_gate, *found = kernels.load(path).backward(
         _packed_streams(base),
         packed[::2],
         packed[1::2],
-        *map(_contiguous, saved[:4]),
+        weight,
+        bias,
+        scale,
+        statistics,
         None if d_written is None else d_written.contiguous(),
         d_read.contiguous(),
         None if d_gates is None else d_gates.contiguous(),
-        Rule.parse(rule),
+        parsed,
         blends,
+        affine,
     )
     if listed:
-        found[3:3] = d_branch, d_gate
-    inputs = [*saved[:3], *listed[3 - len(found) :]]
+        blend = len(found) - parsed.affine
+        found[3:] = *found[blend:], d_branch, d_gate, *found[3:blend]
+    inputs = [*saved[:size], *listed[size - len(found) :]]
     if blends or list(map(_dtype, found)) != list(map(_dtype, inputs)):
         found = [gradient.to(like) for gradient, like in zip(found, inputs, strict=True)]
     return [d_streams.contiguous(), *map(_contiguous, found)]
@@ -165,31 +179,49 @@ class Kernels(NamedTuple):
     backward: Callable[..., list[Tensor]]
 
 
+@functools.cache
+def _going_on(rule: str) -> str:
+    """The forward's rule inside a block, whose first step has kept the streams."""
+    return Rule.parse(rule)._replace(compact=False).text
+
+
 class _Step(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, how: tuple[Kernels, str, str, Sequence[Tensor]], *inputs: Tensor) -> tuple[Tensor, ...]:
         ctx.kernels, ctx.rule, ctx.path, replay = how
-        results = ctx.kernels.forward(inputs, ctx.rule, ctx.path)
+        results = ctx.kernels.forward(inputs, _going_on(ctx.rule) if replay else ctx.rule, ctx.path)
+        size = 4 + Rule.parse(ctx.rule).affine
+        statistics, *kept = results[3 if inputs[size:] else 2 :]
         ctx.set_materialize_grads(False)  # a chain's last streams and gates have no gradient
-        ctx.mark_non_differentiable(results[-1])
-        ctx.save_for_backward(*inputs[1:4], results[-1], *(replay or inputs[:1]), *inputs[4:])
+        # A compiler takes no second derivative, and would send zeros for kept streams that leave a graph.
+        ctx.mark_non_differentiable(statistics, *(item for item in kept if not tensors.is_concrete(item)))
+        ctx.save_for_backward(*inputs[1:size], statistics, *(replay or kept or inputs[:1]), *inputs[size:])
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
-        *mixer, statistics, base = (saved := ctx.saved_tensors)[:5]
-        seeds = [seed if seed is None else tensors.arrived(seed) for seed in (None, *given)[-4:-1]]
-        tokens, listed = statistics.shape[:-1], saved[5:]
+        saved, rule = ctx.saved_tensors, Rule.parse(ctx.rule)
+        mixer, (statistics, base, *listed) = saved[: 3 + rule.affine], saved[3 + rule.affine :]
+        seeds = [seed if seed is None else tensors.arrived(seed) for seed in (given if listed else (None, *given))[:3]]
+        tokens = statistics.shape[:-1]
         if base.shape[:-2] != tokens or any(item.ndim and item.shape[:-1] != tokens for item in listed):
             base = base.reshape(*tokens, *base.shape[-2:])  # the trunk was reshaped inside the block
             listed = [item.reshape(*tokens, item.shape[-1]) if item.ndim else item for item in listed]
         if seeds[1] is None:
-            seeds[1] = torch.zeros_like(base[..., 0, :])
+            seeds[1] = torch.zeros_like(
+                base[..., 0, :], dtype=rule.read_as(statistics.dtype if rule.compact else base.dtype)
+            )
         # A vectorised Jacobian sends batches of gradients, which have no memory that a kernel could read.
         batched = ctx.kernels is DIRECT and not all(seed is None or tensors.has_memory(seed) for seed in seeds)
         if batched or torch.is_grad_enabled():
-            return None, *_autograd(base, listed, mixer, Rule.parse(ctx.rule), seeds)
-        return None, *ctx.kernels.backward([*mixer, statistics, base, *listed], *seeds, ctx.rule, ctx.path)
+            d_streams, *rest = _autograd(
+                definition.restored(base) if rule.compact else base, listed, mixer, rule, seeds
+            )
+        else:
+            d_streams, *rest = ctx.kernels.backward([*mixer, statistics, base, *listed], *seeds, ctx.rule, ctx.path)
+        if given[4:] and (d_kept := given[4]) is not None:  # only a second derivative has one
+            d_streams = d_streams + torch.func.vjp(definition.compact, d_streams)[1](d_kept)[0]
+        return None, d_streams, *rest
 
 
 def _autograd(
@@ -202,12 +234,13 @@ def _autograd(
         for past in earlier:
             streams = definition.write(streams, *past)
         # The inputs depend on each other. Aliases that only this step uses give the partial derivatives.
-        inputs = streams, weight, bias, scale, *write = [
+        inputs = streams, weight, bias, scale, *rest = [
             tensor.view_as(tensor) if tensor.requires_grad else tensor.detach().requires_grad_()
             for tensor in (streams, *mixer, *own)
         ]
+        affine, write = rest[: rule.affine], rest[rule.affine :]
         written = definition.write(streams, *write) if write else streams
-        outputs = (written, *definition.read(written, weight, bias, scale, rule, *write[1:2]))
+        outputs = (written, *definition.read(written, weight, bias, scale, rule, write[1] if write else None, affine))
         used, given = zip(*(pair for pair in zip(outputs, seeds, strict=True) if pair[1] is not None), strict=True)
         return torch.autograd.grad(used, inputs, given, create_graph=create_graph, allow_unused=True)
 
@@ -216,12 +249,12 @@ def step(way: Kernels, inputs: Sequence[Tensor], replay: Sequence[Tensor], rule:
     """What ``mhc::forward`` returns, with gradients.
 
     ``replay`` is what the backward keeps in place of the streams: earlier streams, then each write since.
-    Where it is empty, the backward keeps the streams.
+    Where it is empty, the backward keeps the streams, or the compact copy that is then the last result.
     """
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
         with saved_tensors.sharing(replay or inputs[:1]) if way is DIRECT else contextlib.nullcontext():
             return _Step.apply((way, rule, path, replay), *inputs)
-    return tuple(way.forward(inputs, rule, path))
+    return tuple(way.forward(inputs, _going_on(rule) if replay else rule, path))
 
 
 @functools.cache
@@ -249,7 +282,8 @@ def checked_path(
         return path
     packed = branch and dict(_casts(dtype, branch)).get(0, branch)
     variant = Variant(Rule.parse(rule), width, device, dtype, mixer, packed, blends, tf32=uses_tf32(dtype, packed))
-    both = variant._replace(blends=blends[-1:]), variant  # the forward's, and the backward's
+    forward = Rule.parse(_going_on(rule) if blends[1:] else rule)
+    both = variant._replace(rule=forward, blends=blends[-1:]), variant  # the forward's, and the backward's
     return "reference" if any(kernels.load(path).path(item) is reference for item in both) else path
 
 
@@ -290,12 +324,15 @@ def _write_read(
     path: str,
     factor: Tensor | None = None,
     shift: Tensor | None = None,
+    gain: Tensor | None = None,
+    offset: Tensor | None = None,
     *,
     digest: str | None = None,
-) -> Four:
+) -> list[Tensor]:
     """The written streams, then what ``read`` returns for them."""
-    inputs = (streams, weight, bias, scale, *as_write(branch, gates, factor, shift))
-    return step(_DISPATCHED, inputs, replay, rule, _in_graph(path))
+    affine = (item for item in (gain, offset) if item is not None)
+    inputs = (streams, weight, bias, scale, *affine, *as_write(branch, gates, factor, shift))
+    return list(step(_DISPATCHED, inputs, replay, rule, _in_graph(path)))
 
 
 def refuse_second_order() -> None:

@@ -11,7 +11,7 @@ from torch import fx
 from mhc_compile import ops
 from mhc_compile.passes import nodes
 from mhc_compile.passes.layout import Layout
-from mhc_compile.passes.recompute import BLEND, REPLAY, STEP, producer
+from mhc_compile.passes.recompute import BLEND, PATH, REPLAY, STEP, dtype_of, producer
 
 
 def check_kernels(graph: fx.Graph, layout: Layout) -> None:
@@ -25,21 +25,12 @@ def check_kernels(graph: fx.Graph, layout: Layout) -> None:
         if node.target is ops.read:
             mixer, branch, at = node.args[1:4], None, 5
         else:
-            mixer, branch, at = node.args[3:6], _dtype(node.args[1], dtype), BLEND - 1
+            mixer, branch, at = (*node.args[3:6], *node.kwargs.values()), dtype_of(node.args[1], dtype), PATH
             earlier = blends[producer(node.args[0])] if node.args[REPLAY] else ()
             blends[node] = *earlier, len(node.args) > BLEND
         mixer_dtypes = tuple(
-            dtypes.get(part.args[0] if part.target == "new_empty" else part) or _dtype(part, torch.float32)
+            dtypes.get(part.args[0] if part.target == "new_empty" else part) or dtype_of(part, torch.float32)
             for part in mixer
         )
         step = rule.text, width, nodes.device(add), dtype, mixer_dtypes, branch, blends.get(node, ())
         node.update_arg(at, ops.checked_path(node.args[at], *step))
-
-
-def _dtype(node: fx.Node, otherwise: torch.dtype) -> torch.dtype:
-    """Only nodes that were copied from the model's graph have examples."""
-    while node.meta.get("example_value") is None:
-        if not node.all_input_nodes or node.target == "to":
-            return otherwise
-        node = node.all_input_nodes[0]
-    return getattr(node.meta["example_value"], "dtype", otherwise)

@@ -27,14 +27,17 @@ class Run:
     width: int
     itemsize: int  # of the streams
     opens: bool = True  # it starts from n copies of one tensor, which cost one
+    norms: int = 0  # the reads with a norm folded in, whose input the plain model would keep
+    compact: bool = False  # the streams are kept in bfloat16, which the branch outputs are too
 
     @property
     def saved_bytes(self) -> sympy.Expr:
         """What the backward keeps beyond the plain model, in ``TOKENS`` and ``BLOCKS``."""
         n = self.rule.streams
-        rows = n * BLOCKS - (n - 1 if self.opens else 0) + self.sites
+        rows = n * BLOCKS - (n - 1 if self.opens and not self.compact else 0) + self.sites
+        channel = rows * (2 if self.compact else self.itemsize) - self.norms * self.itemsize
         coefficients = (self.rule.gates + self.rule.statistics) * max(4, self.itemsize)
-        return TOKENS * (rows * self.width * self.itemsize + (self.sites + self.opens) * coefficients)
+        return TOKENS * (channel * self.width + (self.sites + self.opens) * coefficients)
 
     @property
     def budget(self) -> sympy.Expr:
@@ -48,7 +51,8 @@ def block_lengths(run: Run, recompute: int | str) -> tuple[int, ...]:
     if isinstance(recompute, str):
         spare = sympy.expand((run.budget - run.saved_bytes) / TOKENS)  # linear in BLOCKS, and free of TOKENS
         affordable = math.floor(-spare.coeff(BLOCKS, 0) / spare.coeff(BLOCKS, 1))
-        blocks = min(run.sites, max(affordable, math.ceil(run.sites / LONGEST_BLOCK)))
+        most = math.ceil(run.sites / 2) if run.compact else run.sites  # a compact copy costs more than one replay
+        blocks = min(most, max(affordable, math.ceil(run.sites / LONGEST_BLOCK)))
         return tuple((run.sites + index) // blocks for index in reversed(range(blocks)))
     length = recompute or 1
     return tuple(min(length, run.sites - start) for start in range(0, run.sites, length))

@@ -9,6 +9,7 @@ from mhc_compile.passes.detect import Detection
 from mhc_compile.passes.fuse import fuse
 from mhc_compile.passes.layout import Layout
 from mhc_compile.passes.lower import lower
+from mhc_compile.passes.norms import fold_norms
 from mhc_compile.passes.recompute import Block, schedule_recompute
 from mhc_compile.passes.rewrite import rewrite
 
@@ -24,6 +25,7 @@ def run(
     graph = rewrite(found, layout, names) if layout.spelled is None else lower(found, layout.spelled)
     observe("rewrite", graph)
     fuse(graph)
+    fold_norms(graph)
     observe("fuse", graph)
     blocks = schedule_recompute(graph) if with_backward else []
     check_kernels(graph, layout)

@@ -11,12 +11,12 @@ import sympy
 import torch
 from torch import fx
 
-from mhc_compile import ops
+from mhc_compile import kernels, ops
 from mhc_compile.compat import tensors
 from mhc_compile.definition import Rule
-from mhc_compile.passes import cost, regions
+from mhc_compile.passes import cost, nodes, regions
 
-REPLAY, BLEND = 6, 9  # the positions of write_read's replay, and of its factor and shift
+REPLAY, RULE, PATH, BLEND = range(6, 10)  # the positions of write_read's arguments; the last is its factor and shift
 STEP = "mhc_step"  # the key of a read's ``Scheduled`` in its metadata
 
 
@@ -46,6 +46,20 @@ def producer(streams: fx.Node) -> fx.Node:
     return streams.args[0] if streams.target is operator.getitem else streams  # type: ignore[return-value]
 
 
+def set_rule(step: fx.Node, **fields: Any) -> None:
+    step.meta[STEP] = step.meta[STEP]._replace(rule=step.meta[STEP].rule._replace(**fields))
+    step.update_arg(RULE, step.meta[STEP].rule.text)
+
+
+def dtype_of(node: fx.Node, otherwise: torch.dtype) -> torch.dtype:
+    """Only nodes that were copied from the model's graph have examples."""
+    while node.meta.get("example_value") is None:
+        if not node.all_input_nodes or node.target == "to":
+            return otherwise
+        node = node.all_input_nodes[0]
+    return getattr(node.meta["example_value"], "dtype", otherwise)
+
+
 def schedule_recompute(graph: fx.Graph) -> list[Block]:
     """Fill in each fused op's replay. A block stays inside one graph and one checkpoint."""
     runs: list[list[fx.Node]] = []
@@ -65,21 +79,43 @@ def _gates(node: fx.Node) -> tuple[int, bool]:
     return node.meta[STEP].rule.entries, node.meta[STEP].rule.single_pass
 
 
+def _compacts(node: fx.Node) -> bool:
+    add, rule, recompute, dtype, *_ = node.meta[STEP]
+    if recompute != "auto" or not kernels.compacts(str(node.args[PATH]), rule, dtype, dtype_of(node.args[1], dtype)):
+        return False
+    return nodes.requires_grad(add) and tensors.is_ordinary(nodes.example(add))
+
+
+def _kept(step: fx.Node) -> fx.Node:
+    """A step's compact streams."""
+    with step.graph.inserting_after(step):
+        kept = step.graph.create_node("call_function", operator.getitem, (step, 4), name=f"{step.name}_kept")
+    kept.meta["regions"] = regions.of(step)
+    return kept
+
+
 def _schedule(run: list[fx.Node]) -> list[Block]:
     _, rule, recompute, dtype, width, sizes = run[0].meta[STEP]
-    itemsize = dtype.itemsize
-    hints = [tensors.hint(size) for size in sizes]
+    hints, compact = [tensors.hint(size) for size in sizes], all(map(_compacts, run))
     opens = producer(run[0].args[0]).target == "expand"  # type: ignore[arg-type]
+
+    def costs(members: list[fx.Node]) -> cost.Run:
+        norms = sum(bool(node.meta[STEP].rule.norm) for node in members)
+        return cost.Run(
+            len(members), rule.unfolded, width, dtype.itemsize, opens and members[0] is run[0], norms, compact
+        )
+
     blocks, start = [], 0
-    for length in cost.block_lengths(cost.Run(len(run), rule, width, itemsize, opens), recompute):
+    for length in cost.block_lengths(costs(run), recompute):
         members = run[start : start + length]
-        replay = [members[0].args[0]]
+        for node in members if compact else ():
+            set_rule(node, compact=True)
+        replay = [_kept(members[0]) if compact else members[0].args[0]]
         for previous, node in itertools.pairwise(members):
             replay += [*previous.args[1:3], *previous.args[BLEND:]]
             node.update_arg(REPLAY, list(replay))
-        per_token = cost.Run(length, rule, width, itemsize, opens and not start).saved_bytes
-        per_token = per_token.xreplace({cost.BLOCKS: 1, cost.TOKENS: 1})
-        per_token += width * itemsize * sum(len(node.args) > BLEND for node in members)  # the shifts
+        per_token = costs(members).saved_bytes.xreplace({cost.BLOCKS: 1, cost.TOKENS: 1})
+        per_token += width * dtype.itemsize * sum(len(node.args) > BLEND for node in members)  # the shifts
         saved = None if None in hints else int(per_token) * math.prod(hints)  # type: ignore[arg-type]
         formula = sympy.sympify(per_token) * math.prod(map(tensors.expression, sizes))
         blocks.append(Block(tuple(node.meta[STEP].add for node in members), saved, formula))

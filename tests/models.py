@@ -56,6 +56,17 @@ class Net(nn.Module):
         return self.head(x)
 
 
+class _Embedding(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).to(self.weight.dtype)
+
+
+def with_float32_trunk(net):
+    """Under autocast, as an `nn.Embedding` leaves it."""
+    net.embed = _Embedding(5, net.head.in_features)
+    return net
+
+
 def by_hand(net, x, skip="", single_pass=False):
     blocks = [getattr(block, "_orig_mod", block) for block in net.blocks]
     chain = Chain(net.embed(x), blocks[0], single_pass=single_pass)

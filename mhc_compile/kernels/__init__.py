@@ -12,6 +12,8 @@ from mhc_compile.errors import MHCError, MHCWarning
 from mhc_compile.kernels import checked
 
 PATHS = ("triton", "cpp", "reference")
+FUSED_STREAMS = 4  # the most that Triton's fused kernels hold in registers
+WIDEST_NORM = 4096  # a wider row spills registers
 _DTYPES = {
     "triton": (torch.float32, torch.bfloat16, torch.float16),
     "cpp": (torch.float32, torch.bfloat16),
@@ -44,6 +46,21 @@ def choose(requested: str, device: torch.device, dtype: torch.dtype, rule: Rule)
     """
     path = _preferred(requested, device, dtype, rule)
     return requested if path == "triton" else path
+
+
+def folds_norm(path: str, rule: Rule, width: int) -> bool:
+    """Whether a chosen path gains by normalising its read.
+
+    Triton needs a whole row in one program, and a sweep of its own for the read. Inductor fuses the reference itself.
+    """
+    fits = rule.streams <= FUSED_STREAMS and width <= WIDEST_NORM and rule.rows > 0 and not rule.single_pass
+    return path == "cpp" or (path in ("auto", "triton") and fits)
+
+
+def compacts(path: str, rule: Rule, dtype: torch.dtype, branch_dtype: torch.dtype) -> bool:
+    """Whether the backward should keep its streams in bfloat16. They enter products that autocast would round to it."""
+    under_autocast = (dtype, branch_dtype) == (torch.float32, torch.bfloat16)
+    return path in ("auto", "triton") and rule.streams <= FUSED_STREAMS and under_autocast
 
 
 def describe(requested: str, device: torch.device, dtype: torch.dtype, rule: Rule) -> str:

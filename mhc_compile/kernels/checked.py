@@ -67,30 +67,25 @@ class Checked:
         return any(path is reference and (item.device, item.dtype) == (device, dtype) for item, path in known)
 
     def forward(self, streams: Tensor, branch: Tensor | None, *rest: Any) -> tuple[Any, ...]:
-        _, weight, bias, scale, rule, *blend = rest
-        blends = () if branch is None else (any(blend),)
-        path = self.path(_variant(rule, streams, (weight.dtype, bias.dtype, scale.dtype), branch, blends, False))
+        _, weight, bias, scale, rule, blend, affine = rest
+        blends = () if branch is None else (blend is not None,)
+        path = self.path(_variant(rule, streams, (weight, bias, scale, *affine), branch, blends, False))
         return path.forward(streams, branch, *rest)
 
     def backward(self, base: Tensor, branches: Sequence[Tensor], *rest: Any) -> tuple[Any, ...]:
-        _, weight, bias, scale, _, d_written, _, _, rule, given = rest
+        _, weight, bias, scale, _, d_written, _, _, rule, given, affine = rest
         blends = tuple(map(bool, given)) or (False,) * len(branches)
         branch, is_last = (branches[-1], d_written is None) if branches else (None, False)
-        path = self.path(_variant(rule, base, (weight.dtype, bias.dtype, scale.dtype), branch, blends, is_last))
+        path = self.path(_variant(rule, base, (weight, bias, scale, *affine), branch, blends, is_last))
         return path.backward(base, branches, *rest)
 
 
 def _variant(
-    rule: Rule,
-    streams: Tensor,
-    mixer: tuple[torch.dtype, ...],
-    branch: Tensor | None,
-    blends: tuple[bool, ...],
-    is_last: bool,
+    rule: Rule, streams: Tensor, mixer: Sequence[Tensor], branch: Tensor | None, blends: tuple[bool, ...], is_last: bool
 ) -> Variant:
-    dtype, branch_dtype = streams.dtype, None if branch is None else branch.dtype
-    tf32 = uses_tf32(dtype, branch_dtype)
-    return Variant(rule, streams.shape[-1], streams.device, dtype, mixer, branch_dtype, blends, is_last, tf32)
+    dtype, branch_dtype = torch.float32 if rule.compact else streams.dtype, None if branch is None else branch.dtype
+    dtypes, tf32 = tuple([item.dtype for item in mixer]), uses_tf32(dtype, branch_dtype)
+    return Variant(rule, streams.shape[-1], streams.device, dtype, dtypes, branch_dtype, blends, is_last, tf32)
 
 
 def _is_capturing(device: torch.device) -> bool:

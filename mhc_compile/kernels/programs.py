@@ -24,7 +24,7 @@ class Programs(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def of(rule: Rule) -> Programs:
-    return functions.in_isolation(_of, rule)
+    return functions.in_isolation(_of, rule) if rule == rule.unfolded else of(rule.unfolded)
 
 
 def _of(rule: Rule) -> Programs:

@@ -5,7 +5,8 @@ it that there is at least one token, that gates have the coefficient dtype, and 
 every tensor is contiguous, except that the streams may have stride 0 along their stream axis: a chain
 opens on n copies of one tensor. A branch output has the streams' dtype, or is 16 bits wide beside
 float32 streams. A blend's factor has the coefficient dtype and its shift the streams'. A mixer has any floating dtype.
-Results are new contiguous tensors, never views.
+So have the gain and offset of a norm, which are ``affine``. Results are new contiguous tensors, never views.
+``kernels.folds_norm`` and ``kernels.compacts`` say which paths take a rule with a norm, or with compact streams.
 """
 
 import functools
@@ -40,18 +41,21 @@ def forward(
     scale: Tensor,
     rule: Rule,
     blend: Blend | None = None,
+    affine: Sequence[Tensor] = (),
     *,
     stages: Stages = _DIRECTLY,
     known: Sequence[Tensor] | None = None,
-) -> tuple[Tensor | None, Tensor, Tensor, Tensor]:
+) -> tuple[Any, ...]:
     """Write ``branch`` into the streams, if there is one, then read them. A write may start with a blend.
 
     Returns the written streams (None without a branch), the read, the next gates, and the statistics that spare the
     backward a projection: its raw rows, then the mean square. Without rows they are the weights of the read.
+    Under ``rule.compact`` the streams before the write follow, in that form.
     A path may shift the rows of each softmax by a constant, which changes no coefficient and no gradient.
     ``known`` are a static mixer's ``pre`` and gates, which only this path takes.
     """
     written, (call, one_round) = None, stages
+    kept = [definition.compact(streams)] if rule.compact else []
     with definition.without_autocast(streams.device):
         if branch is not None and gates is not None:
             streams = written = call(_write, streams, branch, gates, *(blend or ()))[0]
@@ -66,11 +70,14 @@ def forward(
         else:
             pre, next_gates = (item.expand(*streams.shape[:-2], -1) for item in known)
         (read,) = call(_combine, streams, pre := definition.reading(pre, gates, rule))
+        if rule.norm:
+            (read,) = call(_normalise, read, rule, *affine)
         return (
             written,
             read,
             next_gates.contiguous(),
             statistics if rule.rows else pre.clone(memory_format=torch.contiguous_format),
+            *kept,
         )
 
 
@@ -87,36 +94,41 @@ def backward(
     d_gates: Tensor | None,
     rule: Rule,
     blends: Sequence[Blend | None] = (),
+    affine: Sequence[Tensor] = (),
     *,
     stages: Stages = _DIRECTLY,
 ) -> tuple[Tensor | None, ...]:
-    """The gradients of ``forward``'s six tensors in its order, then of its blend. A missing gradient counts as zero.
+    """The gradients of ``forward``'s six tensors, its blend and ``affine``. A missing gradient counts as zero.
 
     The step's own branch and gates come last in their lists, which are empty for a lone read. The
     earlier entries are the writes that rebuild the step's streams from ``base``. All have one dtype.
-    ``blends`` runs beside those lists, or is empty.
+    ``blends`` runs beside those lists, or is empty. Under ``rule.compact``, ``base`` has that form.
     """
     call, one_round = stages
     with definition.without_autocast(base.device), saved_tensors.unhooked():
-        before = after = base
+        before = after = base = definition.restored(base) if rule.compact else base
         for branch, gate, blend in itertools.zip_longest(branches, gates, blends):
             before, (after,) = after, call(_write, after, branch, gate, *(blend or ()))
+        used, d_affine = gates[-1] if gates else None, []
+        statistics = statistics[..., : rule.rows + 1]
+        if rule.norm:
+            pre = definition.reading(call(_coefficients, statistics, bias, scale, rule, one_round)[0], used, rule)
+            d_read, *d_affine = call(_norm_gradients, after, pre, d_read, rule, *affine)
         (d_pre,) = call(_pre_gradient, after, d_read)
         d_gates = statistics.new_zeros(*statistics.shape[:-1], rule.next_gates) if d_gates is None else d_gates
         seeds = torch.zeros_like(d_pre) if rule.single_pass else d_pre, d_gates
-        statistics = statistics[..., : rule.rows + 1]
         pre, d_statistics, d_bias, d_scale = call(
             _coefficient_gradients, statistics, bias, scale, *seeds, rule, one_round
         )
-        pre = definition.reading(pre, gates[-1] if gates else None, rule)
+        pre = definition.reading(pre, used, rule)
         d_after, d_weight = call(_read_gradients, after, weight, pre, d_statistics, d_read, d_written)
         if not branches:
-            return d_after.to(base.dtype), None, None, d_weight, d_bias, d_scale
+            return d_after.to(base.dtype), None, None, d_weight, d_bias, d_scale, *d_affine
         d_streams, d_branch, d_gate, *d_blend = call(
             _write_gradients, before, branch, gate, d_after, rule, *(blend or ())
         )
         d_gate = torch.cat([d_gate, d_pre], -1) if rule.single_pass else d_gate
-        return d_streams, d_branch, d_gate, d_weight, d_bias, d_scale, *d_blend
+        return d_streams, d_branch, d_gate, d_weight, d_bias, d_scale, *d_blend, *d_affine
 
 
 def _write(*arguments: Tensor) -> list[Tensor]:
@@ -133,6 +145,17 @@ def _coefficients(statistics: Tensor, bias: Tensor, scale: Tensor, rule: Rule, o
 
 def _combine(streams: Tensor, pre: Tensor) -> list[Tensor]:
     return [definition.combine(streams, pre)]
+
+
+def _normalise(read: Tensor, rule: Rule, *affine: Tensor) -> list[Tensor]:
+    return [definition.normalise(read, rule, *affine).to(rule.read_as(read.dtype))]
+
+
+def _norm_gradients(after: Tensor, pre: Tensor, d_result: Tensor, rule: Rule, *affine: Tensor) -> list[Tensor]:
+    """Those of the read, the gain and the offset."""
+    read = definition.combine(after.to(pre.dtype), pre)
+    pull_back = torch.func.vjp(lambda hidden, *rest: _normalise(hidden, rule, *rest), read, *affine)[1]
+    return list(pull_back([d_result]))
 
 
 def _pre_gradient(after: Tensor, d_read: Tensor) -> list[Tensor]:

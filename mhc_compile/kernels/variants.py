@@ -46,7 +46,7 @@ class Variant(NamedTuple):
     width: int
     device: torch.device
     dtype: torch.dtype  # of the streams
-    mixer_dtypes: tuple[torch.dtype, ...] = (torch.float32,) * 3
+    mixer_dtypes: tuple[torch.dtype, ...] = (torch.float32,) * 3  # and those of a norm's gain and offset
     branch_dtype: torch.dtype | None = None
     blends: tuple[bool, ...] = ()  # for each write from the block's start to the step's own, whether it has a blend
     is_last: bool = False  # of its chain, so only the read has a gradient
@@ -74,7 +74,7 @@ class Sample(NamedTuple):
     gates: list[Tensor]
     blends: list[Blend | None]
     streams: Tensor  # the base after all writes but the last
-    mixer: list[Tensor]
+    mixer: list[Tensor]  # then a norm's gain and offset
     seeds: list[Tensor | None]  # the gradients of the written streams, the read and the gates
 
     @classmethod
@@ -87,16 +87,20 @@ class Sample(NamedTuple):
             return (std * torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")).to(dtype)
 
         base = streams = draw(TOKENS, n, width)
+        if rule.compact:
+            streams = definition.restored(base := definition.compact(base))
         branches = [draw(TOKENS, width, dtype=variant.branch_dtype) for _ in variant.blends]
         gates = [draw(TOKENS, rule.gates, dtype=real).sigmoid() * 1.5 / n for _ in variant.blends]
         blends = [(draw(std=0.1, dtype=real) + 0.7, draw(TOKENS, width)) if has else None for has in variant.blends]
         for branch, gate, blend in zip(branches[:-1], gates, blends, strict=False):
             streams = definition.write(streams, branch, gate.double(), *(blend or ()))
-        (weight, bias, scale), shapes = variant.mixer_dtypes, rule.shapes(width)
+        (weight, bias, scale, *affine), shapes = variant.mixer_dtypes, rule.shapes(width)
         mixer = [draw(*shapes[0], std=(n * width) ** -0.5, dtype=weight), draw(*shapes[1], dtype=bias)]
         mixer.append(draw(*shapes[2], std=0.1, dtype=scale) + 0.8)
+        mixer += [draw(width, dtype=item) for item in affine]
         # The gates' gradient is a sum over the width, and would be lost beside the read's if it were smaller.
-        seeds = [draw(TOKENS, n, width), draw(TOKENS, width), draw(TOKENS, rule.next_gates, std=width**0.5, dtype=real)]
+        seeds = [draw(TOKENS, n, width), draw(TOKENS, width, dtype=rule.read_as(dtype))]
+        seeds.append(draw(TOKENS, rule.next_gates, std=width**0.5, dtype=real))
         given = [bool(branches) and not variant.is_last, True, not variant.is_last]
         chosen = [seed if is_given else None for seed, is_given in zip(seeds, given, strict=True)]
         return cls(rule, base, branches, gates, blends, streams, mixer, chosen)
@@ -110,13 +114,12 @@ class Sample(NamedTuple):
 
     def forward(self, path: KernelPath) -> tuple[Any, ...]:
         branch, gates, blend = (items[-1] if items else None for items in (self.branches, self.gates, self.blends))
-        return path.forward(self.streams, branch, gates, *self.mixer, self.rule, blend)
+        return path.forward(self.streams, branch, gates, *self.mixer[:3], self.rule, blend, self.mixer[3:])
 
     def backward(self, path: KernelPath, statistics: Tensor) -> tuple[Any, ...]:
         blends = self.blends if any(self.blends) else []
-        return path.backward(
-            self.base, self.branches, self.gates, *self.mixer, statistics, *self.seeds, self.rule, blends
-        )
+        saved = self.base, self.branches, self.gates, *self.mixer[:3], statistics
+        return path.backward(*saved, *self.seeds, self.rule, blends, self.mixer[3:])
 
 
 class Error(NamedTuple):
@@ -131,37 +134,37 @@ class Error(NamedTuple):
         return self.size <= self.tolerance  # which NaN is not
 
 
-_OUTPUTS = ("written streams", "read", "gates")
-_INPUTS = ("streams", "branch", "write's gates", "weight", "bias", "scale", "blend's factor", "blend's shift")
-_NAMES = (*_OUTPUTS, *(f"gradient of the {name}" for name in _INPUTS))
-
-
-def _named(results: Sequence[Tensor | None]) -> dict[str, Tensor]:
-    pairs = zip(_NAMES, results, strict=False)
+def _named(sample: Sample, results: Sequence[Tensor | None]) -> dict[str, Tensor]:
+    outputs = ["written streams", "read", "gates", *["kept streams"] * sample.rule.compact]
+    blend = ["blend's factor", "blend's shift"] * any(sample.blends[-1:])
+    inputs = ["streams", "branch", "write's gates", "weight", "bias", "scale", *blend, "norm's gain", "norm's offset"]
+    pairs = zip([*outputs, *(f"gradient of the {name}" for name in inputs)], results, strict=False)
     return {name: item.detach().cpu() for name, item in pairs if item is not None and item.numel()}
 
 
 def _by_definition(sample: Sample) -> dict[str, Tensor]:
     own = (sample.branches[-1], sample.gates[-1], sample.blends[-1]) if sample.branches else (None, None, None)
-    inputs = [sample.streams, *own[:2], *sample.mixer, *(own[2] or ())]
-    leaves = tree_map_only(Tensor, lambda item: item.double().requires_grad_(), inputs)
-    streams, branch, gates, weight, bias, scale, *blend = leaves
+    inputs = [sample.streams, *own[:2], *sample.mixer[:3]], list(own[2] or ()), sample.mixer[3:]
+    first, blend, affine = tree_map_only(Tensor, lambda item: item.double().requires_grad_(), inputs)
+    (streams, branch, gates, weight, bias, scale), leaves = first, [*first, *blend, *affine]
     with torch.enable_grad():
         after = streams if branch is None else definition.write(streams, branch, gates, *blend)
-        outputs = after, *definition.read(after, weight, bias, scale, sample.rule, gates)
+        outputs = after, *definition.read(after, weight, bias, scale, sample.rule, gates, affine)
         terms = [(output * seed).sum() for output, seed in zip(outputs, sample.seeds, strict=True) if seed is not None]
         present = [leaf for leaf in leaves if leaf is not None]
         found = iter(torch.autograd.grad(terms, present, materialize_grads=True))
     gradients = [None if leaf is None else next(found) for leaf in leaves]
-    return _named([None if branch is None else after, *outputs[1:], *gradients])
+    kept = [definition.compact(sample.streams)] * sample.rule.compact
+    return _named(sample, [None if branch is None else after, *outputs[1:], *kept, *gradients])
 
 
 def errors(variant: Variant, path: KernelPath) -> list[Error]:
     """Of each result of a step, forward and backward, against autograd on the definition in float64."""
     sample = Sample.of(variant)
     moved = sample.to(variant.device)
-    *outputs, statistics = moved.forward(path)
-    actual, expected = _named([*outputs, *moved.backward(path, statistics)]), _by_definition(sample)
+    outputs = list(moved.forward(path))
+    gradients = moved.backward(path, outputs.pop(3))
+    actual, expected = _named(sample, [*outputs, *gradients]), _by_definition(sample)
     scales = {name: float(value.abs().max()) for name, value in expected.items()}
     # These sums of a few numbers may nearly cancel, so they are measured against what they are sums of.
     for name, terms in (("scale", "bias"), ("blend's factor", "blend's shift")):
@@ -170,6 +173,7 @@ def errors(variant: Variant, path: KernelPath) -> list[Error]:
     found = []
     for name, value in expected.items():
         size = float((actual[name].double() - value).abs().max()) / (scales[name] or 1) if name in actual else math.inf
-        is_rounded = variant.tf32 or variant.dtype.itemsize < 4 or actual.get(name, value).dtype.itemsize < 4
+        dtypes = variant.dtype, variant.rule.read_as(variant.dtype), actual.get(name, value).dtype
+        is_rounded = variant.tf32 or any(dtype.itemsize < 4 for dtype in dtypes)
         found.append(Error(name, size, ROUNDED if is_rounded else EXACT))
     return found

@@ -8,7 +8,7 @@ from torch._inductor import cudagraph_trees
 import mhc_compile
 from mhc_compile import kernels
 from tests.gpu.twins import X, assert_infers_alike, assert_trains_alike, compiled, pair
-from tests.models import Net
+from tests.models import Net, with_float32_trunk
 
 pytestmark = pytest.mark.inductor
 
@@ -27,7 +27,7 @@ def assert_replays(step):
 @pytest.mark.gpu
 @pytest.mark.parametrize("stream_dtype", [None, pytest.param(torch.bfloat16, marks=pytest.mark.slow)], ids=str)
 def test_autocast(stream_dtype):
-    net, twin = pair(Net(depth=1))
+    net, twin = pair(with_float32_trunk(Net(depth=1)))
     run = torch.autocast("cuda", torch.bfloat16)(compiled(net.cuda(), options={"stream_dtype": stream_dtype}))
     assert_trains_alike(net, run, twin, tolerance=0.08)
 

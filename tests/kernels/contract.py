@@ -6,6 +6,7 @@ import torch
 
 from mhc_compile import definition, eager_ops, ops
 from mhc_compile.definition import Rule
+from mhc_compile.kernels.variants import Variant, errors, uses_tf32
 
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 1e-4, torch.bfloat16: 4e-2, torch.float16: 5e-3}
 
@@ -106,6 +107,25 @@ def assert_near(actual, expected, tolerance):
         if e.numel():
             error = (a.double() - e.double()).abs().max() / e.abs().max().clamp(min=1)
             assert error <= tolerance, f"result {index} is off by {error:.2g}"
+
+
+def check_folded(path, width, writes, dtype=torch.float32, branch_dtype=None, blends=False, **rule):
+    """One step of a rule with a norm or compact streams, on the kernels of a path's module."""
+    rule = Rule(iterations=2, eps=1e-3, **rule)
+    device = torch.device("cuda" if "triton" in path.__name__ and torch.cuda.is_available() else "cpu")
+    variant = Variant(
+        rule, width, device, dtype, (dtype,) * (3 + rule.affine), branch_dtype or dtype, (blends,) * writes
+    )
+    found = errors(variant._replace(tf32=uses_tf32(dtype, branch_dtype)), path)
+    assert sum("norm" in error.name for error in found) == rule.affine
+    assert [error for error in found if not error.size < error.tolerance / 2] == []
+
+
+NORMS = [
+    {"norm": "layer", "affine": 2, "read_dtype": "float32"},
+    {"norm": "layer", "affine": 0, "read_dtype": "float16", "branch_dtype": torch.float16, "streams": 3},
+    {"norm": "rms", "affine": 1, "read_dtype": "bfloat16", "dtype": torch.bfloat16, "blends": True},
+]
 
 
 def check_chain(path, rule=None, block=None, front="ops", blends=None, **shape):

@@ -12,9 +12,11 @@ from mhc_compile import ops
 from mhc_compile.definition import Rule
 from mhc_compile.kernels import cpp, reference
 from tests.kernels.contract import (
+    NORMS,
     TOLERANCE,
     assert_near,
     check_chain,
+    check_folded,
     random_chain,
     results,
     run_definition,
@@ -63,6 +65,12 @@ def test_static(rule):
     check_chain("cpp", rule, blends="-b-", width=63)
     with on_threads(2):
         check_chain("cpp", rule, tokens=(700,), width=512)  # past the caches
+
+
+@pytest.mark.parametrize("case", NORMS, ids=str)
+@pytest.mark.parametrize(("width", "writes"), [(5, 1), (100, 3)])
+def test_norms(case, width, writes):
+    check_folded(cpp, width, writes, **case)
 
 
 def test_bfloat16_mixers():

@@ -8,8 +8,10 @@ from mhc_compile.definition import MIXINGS, Rule
 from mhc_compile.errors import MHCError
 from mhc_compile.kernels import variants
 from tests.kernels.contract import (
+    NORMS,
     assert_near,
     check_chain,
+    check_folded,
     random_chain,
     results,
     run_definition,
@@ -92,6 +94,17 @@ def test_dtypes(n, dtype, branch_dtype):
 )
 def test_sizes(n, width, tokens):
     check(Rule(n, iterations=1), width=width, tokens=(tokens,))
+
+
+@pytest.mark.parametrize(("case", "writes"), zip(NORMS, (1, 2, 3), strict=True), ids=str)
+def test_norms(case, writes):
+    check_folded(path, 40, writes, **case)
+
+
+@pytest.mark.parametrize(("norm", "writes"), [({}, 3), (NORMS[0] | {"read_dtype": "bfloat16"}, 2)], ids=str)
+def test_compact_streams(monkeypatch, norm, writes):
+    monkeypatch.setattr(runtime, "chip", lambda device: runtime.H100._replace(processors=1))  # so that programs loop
+    check_folded(path, 300 if norm else 24, writes, branch_dtype=torch.bfloat16, compact=True, **norm)
 
 
 def test_widest_model():

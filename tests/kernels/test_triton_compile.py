@@ -14,6 +14,7 @@ pytest.importorskip("triton")
 
 import triton
 
+from mhc_compile.kernels import WIDEST_NORM
 from mhc_compile.kernels.triton.tiles import TILES, table
 from tests.kernels.triton_tools.cases import CHIPS
 
@@ -69,6 +70,16 @@ def test_blends_compile_and_fit_the_fullest_tiles():
     for reports in compiled(*cases):
         assert len(reports) >= 2
         assert_fits(reports, "sm_100")
+
+
+def test_a_norm_spills_nothing_up_to_the_widest_row():
+    norm = {"norm": "layer", "eps": 1e-5, "affine": 2, "read_dtype": "bfloat16"}
+    autocast = {"dtype": "float32", "branch": "bfloat16", "width": 768, "writes": 2, "rule": norm | {"compact": True}}
+    widest = {"width": WIDEST_NORM, "writes": 3, "rule": norm, "only": ["read", "norm_gradients"]}
+    for reports in compiled(autocast, widest):
+        assert "norm_gradients" in [report["name"] for report in reports]
+        assert not any(report["spills"] for report in reports)
+        assert_fits(reports, "sm_90")
 
 
 def test_hopper():

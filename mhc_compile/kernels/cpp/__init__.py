@@ -34,7 +34,7 @@ def _addresses(*items: Tensor | None) -> list[int]:
 def _results(rule: Rule, shape: torch.Size, dtype: torch.dtype) -> tuple[Dense, ...]:
     """The read, the gates and the statistics of streams."""
     *tokens, _, width = shape
-    return dense(dtype, *tokens, width), *(
+    return dense(rule.read_as(dtype), *tokens, width), *(
         dense(torch.float32, *tokens, size) for size in (rule.next_gates, rule.statistics)
     )
 
@@ -43,7 +43,7 @@ def _results(rule: Rule, shape: torch.Size, dtype: torch.dtype) -> tuple[Dense, 
 def _gradients(rule: Rule, shape: torch.Size, branch_dtype: torch.dtype) -> tuple[Dense, ...]:
     """Those of a branch output, its gates and a mixer."""
     floats = (*shape[:-2], rule.gates), *rule.shapes(shape[-1])
-    return _results(rule, shape, branch_dtype)[0], *(dense(torch.float32, *sizes) for sizes in floats)
+    return dense(branch_dtype, *shape[:-2], shape[-1]), *(dense(torch.float32, *sizes) for sizes in floats)
 
 
 def forward(
@@ -55,6 +55,7 @@ def forward(
     scale: Tensor,
     rule: Rule,
     blend: Blend | None = None,
+    affine: Sequence[Tensor] = (),
 ) -> tuple[Tensor | None, Tensor, Tensor, Tensor]:
     # Decoding calls this once per site and token, and Python is then most of the cost.
     shape, dtype = streams.shape, streams.dtype
@@ -62,8 +63,10 @@ def forward(
     mixer = weight.float(), bias.float(), scale.float()
     written = None if branch is None else empty_streams(streams)
     read, next_gates, statistics = starmap(empty_on_cpu, _results(rule, shape, dtype))
+    affine = [item.float() for item in affine]
     call = struct.pack(
-        "16q",
+        "18q",
+        *_addresses(*affine, None, None)[:2],
         streams.data_ptr(),
         shape[-1] if streams.stride()[-2] else 0,
         read.numel() // shape[-1],
@@ -71,7 +74,7 @@ def forward(
         *_addresses(branch, gates, *(blend or _NO_BLEND), *mixer, written, read, next_gates, statistics),
         torch.get_num_threads(),
     )
-    if not kernels.forward(kernels.gate_code + call):
+    if not kernels.forward(kernels.header + call):
         raise MemoryError(_OUT_OF_MEMORY)
     return written, read, next_gates, statistics
 
@@ -89,6 +92,7 @@ def backward(
     d_gates: Tensor | None,
     rule: Rule,
     blends: Sequence[Blend | None] = (),
+    affine: Sequence[Tensor] = (),
 ) -> tuple[Tensor | None, ...]:
     shape, branch_dtype = base.shape, (branches[-1] if branches else base).dtype
     kernels = library.load(rule, base.dtype, branch_dtype)
@@ -96,21 +100,25 @@ def backward(
     d_own = starmap(empty_on_cpu, forms[:2]) if branches else (None, None)
     gradients = empty_streams(base), *d_own, *starmap(empty_on_cpu, forms[2:])
     d_blend = tuple(map(torch.empty_like, blends[-1] or ())) if blends else ()
+    affine = [item.float() for item in affine]
+    d_affine = list(map(torch.empty_like, affine))
     writes = [0] * (4 * len(branches))
     writes[::4], writes[1::4] = map(Tensor.data_ptr, branches), map(Tensor.data_ptr, gates)
     for index, blend in enumerate(blends):
         writes[4 * index + 2 : 4 * index + 4] = _addresses(*(blend or _NO_BLEND))
     call = struct.pack(
-        f"{21 + len(writes)}q",
+        f"{25 + len(writes)}q",
+        *_addresses(*affine, None, None)[:2],
         base.data_ptr(),
         shape[-1] if base.stride()[-2] else 0,
         d_read.numel() // shape[-1],
         shape[-1],
         *_addresses(*mixer, statistics, d_written, d_read, d_gates, *gradients, *(d_blend or _NO_BLEND)),
+        *_addresses(*d_affine, None, None)[:2],
         torch.get_num_threads(),
         len(branches),
         *writes,
     )
-    if not kernels.backward(kernels.gate_code + call):
+    if not kernels.backward(kernels.header + call):
         raise MemoryError(_OUT_OF_MEMORY)
-    return *gradients, *d_blend
+    return *gradients, *d_blend, *d_affine

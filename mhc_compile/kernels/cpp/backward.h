@@ -16,21 +16,25 @@
 #pragma once
 
 #include "coefficients.h"
+#include "norm.h"
 #include "panels.h"
 #include "streams.h"
 
 // In the order that __init__.py packs them. `write_count` of `Write` follow it.
 struct BackwardCall {
   GateCode code;
+  Norm norm;
   Streams base;
   Mixer mixer;
   const float* statistics;
-  const Stream *d_written, *d_read;
+  const Stream* d_written;
+  const void* d_read;
   const float* d_next_gates;
   Stream* d_streams;
   Branch* d_branch;
   float *d_gates, *d_weight, *d_bias, *d_scale, *d_factor;
   Stream* d_shift;
+  float* d_affine[2];
   int64_t threads, write_count;
 
   const Write& saved(int64_t k) const { return ((const Write*)(this + 1))[k]; }
@@ -43,6 +47,7 @@ class Backward {
  public:
   float* d_weight;  // in panels
   Vec* d_parameters;  // of the bias, then the scale, not yet summed over lanes
+  float* d_affine;    // of a norm's gain, then its offset, each padded to whole vectors
   double d_factor = 0;
 
   Backward(const BackwardCall& call, Scratch& scratch)
@@ -52,9 +57,13 @@ class Backward {
         after(scratch, TILE, width, PANEL) {
     d_weight = scratch.take<float>(panel_count(width) * PANEL_SIZE);
     d_parameters = scratch.take<Vec>(parameters);
+    d_affine = scratch.take<float>(2 * norm_stride);
+    norm_rows = scratch.take<float>(2 * norm_stride);
+    d_reads = scratch.take<Stream>(TILE * norm_stride);
     d_own_parameters = scratch.take<Vec>(parameters);
     d_next_gates = scratch.take<Vec>(call.code.gates);
-    gate_scratch = scratch.take<Vec>(call.code.backward_scratch);
+    gate_scratch = scratch.take<Vec>(greater(call.code.forward_scratch, call.code.backward_scratch));
+    unused_gates = scratch.take<Vec>(call.code.gates);
     seeds = scratch.take<double>(ROWS ? 0 : N + call.code.gates);
     posts = scratch.take<float>(call.write_count * N);
     shares = scratch.take<float>(call.write_count * N);
@@ -65,12 +74,14 @@ class Backward {
   void run(Range tokens, const float* weight) {
     memset(d_parameters, 0, parameters * sizeof(Vec));
     memset(d_next_gates, 0, call.code.gates * sizeof(Vec));
+    memset(d_affine, 0, 2 * norm_stride * sizeof(float));
     if (!ROWS) return run_without_rows(tokens);
     memset(d_weight, 0, panel_count(width) * PANEL_SIZE * sizeof(float));
     memset(after.data, 0, TILE * after.token_stride * sizeof(float));
     for (int64_t first = tokens.begin; first < tokens.end; first += TILE) {
       int count = lesser(TILE, tokens.end - first);
-      for (int t = 0; t < count; t++) rebuild_token(first + t, t);
+      for (int t = 0; call.norm.kind && t < count; t += LANES) find_pre(first + t, t, lesser(LANES, count - t));
+      for (int t = 0; t < count; t++) start_token(first + t, t);
       for (int t = 0; t < count; t += LANES) coefficients_backward(first + t, t, lesser(LANES, count - t));
       project_backward(count, weight, inputs_after({first, first + count}, tokens.end));
       for (int t = 0; t < count; t++) finish_token(first + t, t);
@@ -81,8 +92,11 @@ class Backward {
  private:
   const BackwardCall& call;
   int64_t width, parameters = call.code.biases + call.code.scales;
+  int64_t norm_stride = call.norm.kind ? round_up(width, LANES) : 0;
   Tile before, after;  // X, and X' until D replaces it
-  Vec *d_own_parameters, *d_next_gates, *gate_scratch;
+  float* norm_rows;
+  Stream* d_reads;  // the tile's d_u, from behind a norm
+  Vec *d_own_parameters, *d_next_gates, *unused_gates, *gate_scratch;
   double* seeds;  // without rows: d_pre, then the next gates' gradient, summed over tokens
   float *posts, *shares;
   const Branch** branches;
@@ -96,8 +110,8 @@ class Backward {
     int64_t gates = call.code.gates;
     memset(seeds, 0, (N + gates) * sizeof(double));
     for (int64_t token = tokens.begin; token < tokens.end; token++) {
-      rebuild_token(token, 0);
       memcpy(pre[0], call.statistics + token * N, sizeof pre[0]);
+      start_token(token, 0);
       finish_token(token, 0);
       for (int i = 0; i < N; i++) seeds[i] += d_pre[0][i];
       for (int k = 0; call.d_next_gates && k < gates; k++) seeds[N + k] += call.d_next_gates[token * gates + k];
@@ -116,6 +130,42 @@ class Backward {
     add_lanes(d_parameters, d_own_parameters, parameters, count);
   }
 
+  // A norm needs the read, and so pre, before there is a gradient to pull back.
+  NOINLINE void find_pre(int64_t token, int t, int count) {
+    if constexpr (SINGLE_PASS) return copy_given_pre(token, t, count);
+    Vec statistics[STATISTICS], own_pre[N];
+    to_lanes(statistics, call.statistics + token * STATISTICS, STATISTICS, STATISTICS, count);
+    call.code.forward(statistics, statistics + ROWS, call.mixer.bias, call.mixer.scale, own_pre, unused_gates,
+                      gate_scratch);
+    from_lanes(pre[t], own_pre, N, N, count);
+  }
+
+  void copy_given_pre(int64_t token, int t, int count) {
+    const float* used = call.write_count ? call.saved(call.write_count - 1).gates : nullptr;
+    for (int k = 0; k < count; k++) given_pre(pre[t + k], used, token + k);
+  }
+
+  const Stream* d_read_of(int64_t token, int t) const {
+    return call.norm.kind ? d_reads + t * norm_stride : (const Stream*)call.d_read + token * width;
+  }
+
+  // Fills `before`, `after`, d_pre and, behind a norm, d_reads.
+  NOINLINE void start_token(int64_t token, int t) {
+    rebuild_token(token, t);
+    if (!call.norm.kind) return;
+    const float* streams = after.token(t);
+    int64_t stride = after.stream_stride;
+    Stream* d_read = d_reads + t * norm_stride;
+    float reciprocal = call.norm.centre(norm_rows, streams, stride, pre[t], width);
+    Vec dots[N] = {};
+    call.norm.backward(call.d_read, token, norm_rows, reciprocal, width, norm_rows + stride, d_affine, d_affine + stride,
+                       [&](int64_t column, auto, Vec d) INLINE_LAMBDA {
+                         store(d_read + column, d);
+                         UNROLL for (int i = 0; i < N; i++) dots[i] += d * load(streams + i * stride + column);
+                       });
+    UNROLL for (int i = 0; i < N; i++) d_pre[t][i] = sum(dots[i]);
+  }
+
   void finish_token(int64_t token, int t) {
     if (call.d_written && !call.d_shift) write_backward<true>(token, t);
     else write_backward<false>(token, t);
@@ -126,7 +176,7 @@ class Backward {
     Range next = {tile.end, lesser(tile.end + TILE, end)};
     Prefetcher ahead;
     ahead.add(call.base.data, call.base.token_stride(), next);
-    ahead.add(call.d_read, width, next);
+    ahead.add((const char*)call.d_read, width * call.norm.itemsize(), next);
     ahead.add(call.statistics, STATISTICS, next);
     ahead.add(call.d_next_gates, call.code.gates, next);
     for (int64_t k = 0; k < call.write_count; k++) {
@@ -181,12 +231,13 @@ class Backward {
     });
   }
 
-  // Fills `after` and d_pre.
+  // Fills `after` and, without a norm, d_pre.
   template <bool MATRIX, class T>
   NOINLINE void replay_last(int64_t token, int t, const T* streams, int64_t stride, Writes writes) {
     float* out = after.token(t);
     int64_t out_stride = after.stream_stride;
-    const Stream* d_read = call.d_read + token * width;
+    if (call.norm.kind) return replay<MATRIX>(out, streams, stride, writes);
+    const Stream* d_read = d_read_of(token, t);
     Vec dots[N] = {};
     write<MATRIX>(streams, stride, writes, width, [&](int i, int64_t column, auto step, Vec x) INLINE_LAMBDA {
       x = rounded_again(x, Stream{});
@@ -225,12 +276,8 @@ class Backward {
     if (!SINGLE_PASS) to_lanes(d_own_pre, d_pre[t], N, N, count);
     if (call.d_next_gates) to_lanes(d_next_gates, call.d_next_gates + token * gates, gates, gates, count);
     pull_back(statistics, d_own_pre, own_pre, d_statistics, count);
-    if constexpr (SINGLE_PASS) {
-      const float* used = call.write_count ? call.saved(call.write_count - 1).gates : nullptr;
-      for (int k = 0; k < count; k++) given_pre(pre[t + k], used, token + k);
-    } else {
-      from_lanes(pre[t], own_pre, N, N, count);
-    }
+    if constexpr (SINGLE_PASS) copy_given_pre(token, t, count);
+    else from_lanes(pre[t], own_pre, N, N, count);
     store(d_norm + t, d_statistics[ROWS] * (2.0f / (N * width)));
     for (int k = 0; k < FREE_ROWS; k++) d_statistics[k] = d_statistics[free_row(k)];
     from_lanes(d_raw[t], d_statistics, FREE_ROWS, PANEL_ROWS, LANES);
@@ -269,7 +316,7 @@ class Backward {
   NOINLINE void write_backward(int64_t token, int t) {
     int64_t width = this->width, stride = after.stream_stride;
     float* d_after = after.token(t);
-    const Stream* d_read = call.d_read + token * width;
+    const Stream* d_read = d_read_of(token, t);
     const Stream* d_written = call.d_written ? call.d_written + token * N * width : nullptr;
     Stream* d_streams = call.d_streams + token * N * width;
     const Stream* next = call.base.token(token + 1);
@@ -404,6 +451,12 @@ inline bool backward(const BackwardCall& call) {
   }
   for (int k = 0; k < call.code.biases; k++) call.d_bias[k] = sum(workers[0].d_parameters[k]);
   for (int k = 0; k < call.code.scales; k++) call.d_scale[k] = sum(workers[0].d_parameters[call.code.biases + k]);
+  for (int k = 0; k < 2 && call.d_affine[k]; k++)
+    along<1>(width, false, [&](int64_t column, auto step) {
+      Vec total = {};
+      for (int part = 0; part < parts; part++) total += load(workers[part].d_affine + k * round_up(width, LANES) + column);
+      step.put(call.d_affine[k] + column, total);
+    });
   if (call.d_factor) *call.d_factor = workers[0].d_factor;
   return true;
 }

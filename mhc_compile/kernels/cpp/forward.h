@@ -3,7 +3,7 @@
 //   X'ᵢ = Σⱼ resᵢⱼ·Xⱼ + postᵢ·y        raw = weight·vec(X')
 //   pre, gates = coefficients(raw, mean(X'²))        u = Σᵢ preᵢ·X'ᵢ
 //
-// A single-pass read takes its pre from the gates of the write instead.
+// A single-pass read takes its pre from the gates of the write instead. A norm follows norm.h.
 // With a blend, factor·Xⱼ + shift stands in for Xⱼ, which moves C more values a token.
 // Shapes: X and X' [T, N, C]; y, shift and u [T, C]; gates [T, GATES]; weight [ROWS, N·C];
 // statistics [T, ROWS + 1]. Without rows, all tokens have the same coefficients, and the statistics are pre.
@@ -13,15 +13,18 @@
 
 #include "coefficients.h"
 #include "free_rows.h"
+#include "norm.h"
 #include "streams.h"
 
 // In the order that __init__.py packs them.
 struct ForwardCall {
   GateCode code;
+  Norm norm;
   Streams streams;
   Write own;
   Mixer mixer;
-  Stream *written, *read;
+  Stream* written;
+  void* read;
   float *next_gates, *statistics;
   int64_t threads;
 };
@@ -32,6 +35,7 @@ class Forward {
       : call(call), width(call.streams.width), tile(scratch, lesser(TILE, call.streams.tokens), width) {
     projection = scratch.take<Vec>(TILE * FREE_ROWS);
     packed = scratch.take<float>(keeps_packed ? FREE_ROWS * N * tile.stream_stride : GROUP * CHUNK);
+    row = scratch.take<float>(tile.stream_stride);
     gates = scratch.take<Vec>(call.code.gates);
     gate_scratch = scratch.take<Vec>(call.code.forward_scratch);
   }
@@ -67,6 +71,7 @@ class Forward {
   Tile tile;
   Vec* projection;  // [TILE, FREE_ROWS], not yet summed over lanes
   float* packed;    // the weight in the order of its use, from the thread's first tile on
+  float* row;       // one token's read, for its norm
   bool keeps_packed = call.streams.tokens > TILE;  // a lone tile needs only the part in use
   bool deferred = false;  // X' leaves for memory during the projection, whose arithmetic hides that
   float mean_square[TILE], pre[TILE][N];
@@ -190,9 +195,11 @@ class Forward {
   NOINLINE void read_token(int64_t token, int t) {
     const float* streams = tile.token(t);
     int64_t stride = tile.stream_stride;
-    Stream* read = call.read + token * width;
-    bool uncached = call.streams.pass_caches_by(call.read);
     if constexpr (SINGLE_PASS) given_pre(pre[t], call.own.gates, token);
+    if (const Norm& norm = call.norm; norm.kind)
+      return norm.forward(call.read, token, row, norm.centre(row, streams, stride, pre[t], width), width);
+    Stream* read = (Stream*)call.read + token * width;
+    bool uncached = call.streams.pass_caches_by((Stream*)call.read);
     Vec factors[N];
     UNROLL for (int i = 0; i < N; i++) factors[i] = splat(pre[t][i]);
     along<1>(width, uncached, [&](int64_t column, auto step) INLINE_LAMBDA {
@@ -209,7 +216,7 @@ inline bool forward(const ForwardCall& call) {
   Forward* workers;
   if (!scratch.allocate(workers, parts, call)) return false;
   prefer_huge_pages(call.written, call.streams.bytes());
-  prefer_huge_pages(call.read, call.streams.bytes() / N);
+  prefer_huge_pages(call.read, call.streams.tokens * call.streams.width * call.norm.itemsize());
   in_parallel(parts, [&](int part) { workers[part].run(share_of(call.streams.tokens, part, parts)); });
   return true;
 }

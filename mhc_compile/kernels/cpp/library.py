@@ -5,7 +5,7 @@ import functools
 import struct
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -15,6 +15,8 @@ from mhc_compile.errors import MHCError, MHCWarning
 from mhc_compile.kernels import programs
 from mhc_compile.kernels.cpp import build, generate
 
+_READ_DTYPES = torch.float32, torch.bfloat16, torch.float16
+
 
 @dataclass(frozen=True)
 class Library:
@@ -22,7 +24,7 @@ class Library:
 
     forward: Callable[[bytes], bool]
     backward: Callable[[bytes], bool]
-    gate_code: bytes  # the ``GateCode`` of coefficients.h, with which each call starts
+    header: bytes  # the ``GateCode`` of coefficients.h and the constants of norm.h, with which each call starts
 
 
 @functools.cache
@@ -54,6 +56,13 @@ def _open(path: Path) -> ctypes.CDLL:
 
 @functools.cache
 def load(rule: Rule, dtype: torch.dtype, branch_dtype: torch.dtype) -> Library:
+    kernels = _load(rule.unfolded, dtype, branch_dtype)
+    norm = ("", "rms", "layer").index(rule.norm), _READ_DTYPES.index(rule.read_as(dtype)), rule.eps
+    return replace(kernels, header=kernels.header + struct.pack("2qd", *norm))
+
+
+@functools.cache
+def _load(rule: Rule, dtype: torch.dtype, branch_dtype: torch.dtype) -> Library:
     capability, found = torch.backends.cpu.get_cpu_capability(), programs.of(rule)
     library = _open(build.build(build.flags(rule, dtype, branch_dtype, capability)))
     if pool := _pool():

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from mhc_compile.kernels.triton.gate_helpers import fetch
+from mhc_compile.kernels.triton.norm import normalised
 
 
 @triton.jit
@@ -24,13 +25,13 @@ def _given_pre(
 @triton.jit(do_not_specialize=["distinct", "tokens", "parts"])
 def read(
     streams: tl.tensor, written_with: tl.tensor, partial: tl.tensor, bias: tl.tensor, scale: tl.tensor,
-    constants: tl.tensor, out: tl.tensor, gates: tl.tensor, statistics: tl.tensor,
+    constants: tl.tensor, affine: tl.tuple, out: tl.tensor, gates: tl.tensor, statistics: tl.tensor,
     distinct: tl.tensor, tokens: tl.tensor, parts: tl.tensor,
     N: tl.constexpr, C: tl.constexpr, ROWS: tl.constexpr, GATES: tl.constexpr, NEXT_GATES: tl.constexpr,
-    SINGLE_PASS: tl.constexpr, PRE: tl.constexpr, FORWARD: tl.constexpr,
+    SINGLE_PASS: tl.constexpr, PRE: tl.constexpr, FORWARD: tl.constexpr, CENTRED: tl.constexpr, EPS: tl.constexpr,
     NP: tl.constexpr, BS: tl.constexpr, GT: tl.constexpr, BT: tl.constexpr, BC: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Add up the projection, then ``u = Σᵢ preᵢ·Xᵢ``, the gates and the statistics.
+    """Add up the projection, then ``u = Σᵢ preᵢ·Xᵢ``, the gates and the statistics. With an EPS, u is normalised.
 
     Shapes: streams ``[T, N, C]``, partial ``[parts, T, ROWS + 1]``, out ``[T, C]``, gates ``[T, NEXT_GATES]``.
     The first programs take the gates of GT tokens each, so that no read waits for Sinkhorn. The others take
@@ -73,6 +74,8 @@ def read(
             pre = PRE(constants, none, sums[0], sums[1], (bias, none, exists), (scale, none, exists))
             pre = tl.where(real, tl.trans(pre), 0.0)
         u = tl.sum(pre[:, :, None] * x.to(tl.float32), 0, keep_dims=True)
+        if EPS is not None:
+            u = normalised(u, affine, column, C, CENTRED, EPS)
         tl.store(out + token[None, :, None] * C + column, u, exists[None, :, None] & (column < C))
 
 

@@ -2,7 +2,7 @@
 
 NP is n, padded to a power of two. ``distinct`` is 0 where the streams are n copies of one tensor, else 1.
 The gates hold a matrix if there are over 2N of them. A write without a blend has None for its shift, and compiles to no
-code for one.
+code for one. A base of another dtype than the streams' is ``definition.compact``.
 """
 
 # Triton grows a tuple as it unrolls a loop, and takes an annotated assignment for a constant.
@@ -22,18 +22,19 @@ from mhc_compile.kernels.triton.registers import (
     weighted_sum,
 )
 
-MOST_STREAMS = 4
-
 
 @triton.jit
 def _load_streams(
     streams: tl.tensor, distinct: tl.tensor, token: tl.tensor, column: tl.tensor, mask: tl.tensor,
-    N: tl.constexpr, C: tl.constexpr,
+    N: tl.constexpr, C: tl.constexpr, DTYPE: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     first = streams + token * (1 + distinct * (N - 1)) * C + column
     x = ()
     for i in tl.static_range(N):
-        x += (tl.load(first + i * distinct * C, mask, other=0.0).to(tl.float32),)
+        own = tl.load(first + i * distinct * C, mask, other=0.0).to(tl.float32)
+        if streams.dtype.element_ty != DTYPE and i > 0:
+            own += x[0]
+        x += (own,)
     return x
 
 
@@ -79,7 +80,7 @@ def _write(x: tl.tuple, y: tl.tensor, gate: tl.tuple, DTYPE: tl.constexpr, PTX: 
 @triton.jit(do_not_specialize=["distinct", "tokens", "steps"], do_not_specialize_on_alignment=["blend_factor"])
 def write_project(
     streams: tl.tensor, branch: tl.tensor, gates: tl.tensor, blend_factor: tl.tensor, shift: tl.tensor,
-    weight: tl.tensor, pre: tl.tensor, written: tl.tensor, read: tl.tensor, partial: tl.tensor,
+    weight: tl.tensor, pre: tl.tensor, written: tl.tensor, read: tl.tensor, kept: tl.tensor, partial: tl.tensor,
     distinct: tl.tensor, tokens: tl.tensor, steps: tl.tensor,
     N: tl.constexpr, C: tl.constexpr, GATES: tl.constexpr, ROWS: tl.constexpr, NP: tl.constexpr,
     BT: tl.constexpr, BC: tl.constexpr, BR: tl.constexpr, GROUPS: tl.constexpr, STAGES: tl.constexpr,
@@ -88,6 +89,7 @@ def write_project(
     """``X' = write(X, y)``, if there is a branch, and parts of ``weight · vec(X')`` and ``mean(X'²)``.
 
     Single-pass also stores its ``read``, whose weights are the last N gates. Without rows they are ``pre [T, N]``.
+    ``kept`` takes X in compact form.
     Shapes: streams and written ``[T, N, C]``, branch, read and shift ``[T, C]``, partial ``[parts, T, ROWS + 1]``.
     A program takes BT tokens along ``steps`` tiles of BC columns. The dot is batched over GROUPS slices of
     its depth, one for each warp, so that no two warps fetch the same operand from shared memory.
@@ -113,7 +115,10 @@ def write_project(
     for step in tl.range(first, end, num_stages=STAGES):
         column, inside = column_span(step, C, BC, streams.dtype.element_ty)
         mask = live & inside
-        x = _load_streams(streams, distinct, token, column, mask, N, C)
+        x = _load_streams(streams, distinct, token, column, mask, N, C, streams.dtype.element_ty)
+        if kept is not None:
+            for i in tl.static_range(N):
+                tl.store(kept + (token * N + i) * C + column, x[i] - x[0] if i else x[0], mask)
         if branch is not None:
             y = tl.load(branch + token * C + column, mask, other=0.0).to(tl.float32)
             if shift is not None:
@@ -136,6 +141,40 @@ def write_project(
         tl.store(out + ROWS, tl.sum(squares, 2, keep_dims=True) / (N * C), live)
 
 
+@triton.jit
+def redo(
+    base: tl.tensor, branches: tl.tuple, gates: tl.tuple, blend_factors: tl.tensor, shifts: tl.tuple,
+    before: tl.tensor, distinct: tl.tensor, earlier: tl.tensor, blended: tl.tensor,
+    token: tl.tensor, live: tl.tensor, column: tl.tensor, mask: tl.tensor,
+    N: tl.constexpr, C: tl.constexpr, GATES: tl.constexpr, DTYPE: tl.constexpr, PTX: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """A tile of ``X'``. The last write's input goes to ``before``, if there is one.
+
+    The tuples may be padded: the writes are their first ``earlier`` entries and their last. Bit k of ``blended`` says
+    whether write k has a blend. So one compiled kernel serves a whole block.
+    """
+    LAST: tl.constexpr = len(branches) - 1
+    at = token * C + column
+    x = _load_streams(base, distinct, token, column, mask, N, C, DTYPE)
+    if LAST >= 0:
+        own = tl.load(branches[LAST] + at, mask, other=0.0)
+    if LAST > 0:
+        y = tl.load(branches[0] + at, mask, other=0.0)
+        for k in range(earlier):
+            following = tl.load(_pick(branches, k + 1) + at, mask & (k + 1 < earlier), other=0.0)  # in flight meanwhile
+            if blend_factors is not None and blended >> k & 1:
+                x = _blend(x, tl.load(blend_factors + k), tl.load(_pick(shifts, k) + at, mask, other=0.0))
+            gate = load_row(_pick(gates, k) + token * GATES, live, GATES, 4)
+            x, y = _write(x, y.to(tl.float32), gate, DTYPE, PTX), following
+    if before is not None:
+        _store_streams(before, x, token, column, mask, C)
+    if LAST >= 0:
+        if blend_factors is not None and blended >> earlier & 1:
+            x = _blend(x, tl.load(blend_factors + earlier), tl.load(shifts[LAST] + at, mask, other=0.0))
+        x = _write(x, own.to(tl.float32), load_row(gates[LAST] + token * GATES, live, GATES, 4), DTYPE, PTX)
+    return x
+
+
 @triton.jit(
     do_not_specialize=["distinct", "earlier", "blended", "tokens"], do_not_specialize_on_alignment=["blend_factors"]
 )
@@ -144,44 +183,26 @@ def replay(
     d_read: tl.tensor, before: tl.tensor, d_pre: tl.tensor,
     distinct: tl.tensor, earlier: tl.tensor, blended: tl.tensor, tokens: tl.tensor,
     N: tl.constexpr, C: tl.constexpr, GATES: tl.constexpr, NP: tl.constexpr,
-    BT: tl.constexpr, BC: tl.constexpr, PTX: tl.constexpr,
+    BT: tl.constexpr, BC: tl.constexpr, FLOAT32: tl.constexpr, PTX: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Redo the writes to get ``X'``, then parts of ``d_preᵢ = du·X'ᵢ``. Keeps the last write's input, if asked.
+    """Redo the writes to get ``X'``, then parts of ``d_preᵢ = du·X'ᵢ``. Without ``d_pre``, it stops at ``before``.
 
-    The tuples may be padded: the writes are their first ``earlier`` entries and their last. Bit k of ``blended`` says
-    whether write k has a blend. So one compiled kernel serves a whole block.
-    Without ``d_pre``, it stops at ``before``.
     Shapes: base and before ``[T, N, C]``, each branch and d_read ``[T, C]``, d_pre ``[C / BC, T, N]``.
     A program takes one tile of BT tokens and BC columns.
     Moves ``(N + writes + blends + 1)·C`` values a token, and ``N·C`` more for ``before``. Accumulates in float32.
     """
-    LAST: tl.constexpr = len(branches) - 1
+    DTYPE: tl.constexpr = tl.float32 if FLOAT32 else base.dtype.element_ty
     part = tl.program_id(0) % tl.cdiv(C, BC)
     token, live = token_span(tl.program_id(0) // tl.cdiv(C, BC), tokens, BT)
-    column, inside = column_span(part, C, BC, base.dtype.element_ty)
-    mask, at = live & inside, token * C + column
-
-    x = _load_streams(base, distinct, token, column, mask, N, C)
+    column, inside = column_span(part, C, BC, DTYPE)
+    mask = live & inside
     if d_pre is not None:
-        du = tl.load(d_read + at, mask, other=0.0)
-        if LAST >= 0:
-            own = tl.load(branches[LAST] + at, mask, other=0.0)
-    if LAST > 0:
-        y = tl.load(branches[0] + at, mask, other=0.0)
-        for k in range(earlier):
-            following = tl.load(_pick(branches, k + 1) + at, mask & (k + 1 < earlier), other=0.0)  # in flight meanwhile
-            if blend_factors is not None and blended >> k & 1:
-                x = _blend(x, tl.load(blend_factors + k), tl.load(_pick(shifts, k) + at, mask, other=0.0))
-            gate = load_row(_pick(gates, k) + token * GATES, live, GATES, 4)
-            x, y = _write(x, y.to(tl.float32), gate, base.dtype.element_ty, PTX), following
-    if before is not None:
-        _store_streams(before, x, token, column, mask, C)
+        du = tl.load(d_read + token * C + column, mask, other=0.0)
+    x = redo(
+        base, branches, gates, blend_factors, shifts, before, distinct, earlier, blended,
+        token, live, column, mask, N, C, GATES, DTYPE, PTX,
+    )  # fmt: skip
     if d_pre is not None:
-        if LAST >= 0:
-            if blend_factors is not None and blended >> earlier & 1:
-                x = _blend(x, tl.load(blend_factors + earlier), tl.load(shifts[LAST] + at, mask, other=0.0))
-            own_gate = load_row(gates[LAST] + token * GATES, live, GATES, 4)
-            x = _write(x, own.to(tl.float32), own_gate, base.dtype.element_ty, PTX)
         i = tl.arange(0, NP)[:, None, None]
         totals = tl.sum(stack(x, NP) * du.to(tl.float32), 2, keep_dims=True)
         tl.store(d_pre + (part.to(tl.int64) * tokens + token) * N + i, totals, live & (i < N))
@@ -223,8 +244,9 @@ def gradients(
     """
     WRITES: tl.constexpr = len(branches)
     ENTRIES: tl.constexpr = N * N if GATES > 2 * N else 0
+    DTYPE: tl.constexpr = d_streams.dtype.element_ty
     tile, part = tl.program_id(0), tl.program_id(1)
-    column, inside = column_span(tile, C, BC, base.dtype.element_ty)
+    column, inside = column_span(tile, C, BC, DTYPE)
     row = tl.arange(0, BR)[None, None, :]
     if ROWS > 0:
         w = _load_weight(weight, tile, tl.arange(0, NP * BC)[:, None], tl.arange(0, BR)[None, :], N, C, ROWS, BC)
@@ -234,7 +256,7 @@ def gradients(
     for step in tl.range(first, end, num_stages=STAGES):
         token, live = token_span(step, tokens, BT)
         mask = live & inside
-        after = _load_streams(base, distinct, token, column, mask, N, C)
+        after = _load_streams(base, distinct, token, column, mask, N, C, DTYPE)
         for k in tl.static_range(WRITES):
             y = tl.load(branches[k] + token * C + column, mask, other=0.0).to(tl.float32)
             gate = load_row(gates[k] + token * GATES, live, GATES, BG)
@@ -243,7 +265,7 @@ def gradients(
                 factor = tl.load(blend_factors + k)
                 shift = tl.load(shifts[k] + token * C + column, mask, other=0.0).to(tl.float32)
                 after = _blend(before, factor, shift)
-            after = _write(after, y, gate, base.dtype.element_ty, PTX)
+            after = _write(after, y, gate, DTYPE, PTX)
 
         if ROWS > 0:
             d_raw = tl.sum(tl.load(factors + token * FACTORS + row, live & (row < ROWS), other=0.0), 0)

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from mhc_compile.definition import Rule
-from mhc_compile.kernels.triton import coefficients, fused, generate, runtime, sums, tiles, wide
+from mhc_compile.kernels import FUSED_STREAMS
+from mhc_compile.kernels.triton import coefficients, fused, generate, norm, runtime, sums, tiles, wide
 from mhc_compile.kernels.triton.runtime import Launch
 from mhc_compile.kernels.triton.tiles import Overrides, Tile, ceil_div, padded
 
@@ -39,14 +40,15 @@ class Launches:
         self.leading, self.n, self.width = tuple(shape[:-2]), rule.streams, shape[-1]
         self.tokens, self.rows, self.gates = math.prod(self.leading), rule.rows, rule.gates
         self.side = padded(self.n)
-        self.is_wide = self.n > fused.MOST_STREAMS
+        self.is_wide = self.n > FUSED_STREAMS
         self.factors = ceil_div(self.rows + self.n + 1, 4) * 4 if self.rows else self.n  # rows of whole 128-bit words
         self.reads_early = not self.is_wide and (rule.single_pass or not self.rows)  # in the sweep that writes
-        self.code, self.constants = generate.of(rule), generate.constants(rule, device)
+        self.code, self.constants = generate.of(rule.unfolded), generate.constants(rule.unfolded, device)
         _, (self.biases,), (self.scales,) = rule.shapes(self.width)
         self._precision, self._mix_precision = runtime.dot_precisions(self.chip, dtype, tf32)
         self._ptx = self.chip.is_ampere_or_later and not runtime.INTERPRETED
         self._sizes = {"N": self.n, "C": self.width, "GATES": self.gates}
+        self._norm = {"CENTRED": rule.norm == "layer", "EPS": rule.eps if rule.norm else None}
         self._sums: dict[tuple[int, int], Launch] = {}
 
     def _tile(self, kernel: str) -> Tile:
@@ -74,6 +76,11 @@ class Launches:
             else tiles.fitted(tile._replace(tokens=tile.tokens // 8, columns=tile.columns * 8), self.width)
         )
 
+    def _whole_rows(self) -> Tile:
+        """For a norm. A thread holds at most 16 values of each stream."""
+        columns = padded(self.width, 32)
+        return Tile(max(1, 1024 // columns), columns, max(4, columns // 512), 1, max(1, min(4, 4096 // columns)))
+
     @cached_property
     def write_project(self) -> Launch:
         tile = self._sweep("write_project")
@@ -94,12 +101,13 @@ class Launches:
     def read(self) -> Launch:
         tile, constants = self._tile("read"), self._coefficient_constants()
         tile = tiles.fitted(tile._replace(columns=tile.columns // ceil_div(self.side, 4)), self.width)
+        tile = self._whole_rows() if self.rule.norm else tile
         readers = ceil_div(self.tokens, tile.tokens) * ceil_div(self.width, tile.columns)
         programs = ceil_div(self.tokens, constants["GT"]) + readers * (not self.reads_early)
         return self._launch(
             coefficients.read, (programs,), self.tokens, self.projection_parts,
-            **constants, C=self.width, PRE=self.code.pre, FORWARD=self.code.forward, BS=padded(self.rule.statistics),
-            BT=tile.tokens, BC=tile.columns, num_warps=tile.warps,
+            **constants, **self._norm, C=self.width, PRE=self.code.pre, FORWARD=self.code.forward,
+            BS=padded(self.rule.statistics), BT=tile.tokens, BC=tile.columns, num_warps=tile.warps,
         )  # fmt: skip
 
     @cached_property
@@ -109,6 +117,8 @@ class Launches:
     @cached_property
     def pre_parts(self) -> int:
         """Those of ``d_pre``."""
+        if self.rule.norm:
+            return 1
         finder = None if self.is_wide else self.replay if self.rows else self.gradients
         return ceil_div(self.width, _WIDE_COLUMNS if finder is None else finder.constants["BC"])
 
@@ -118,7 +128,18 @@ class Launches:
         programs = ceil_div(self.tokens, tile.tokens) * ceil_div(self.width, tile.columns)
         return self._launch(
             fused.replay, (programs,), self.tokens,
-            **self._sizes, NP=self.side, BT=tile.tokens, BC=tile.columns, PTX=self._ptx, num_warps=tile.warps,
+            **self._sizes, NP=self.side, BT=tile.tokens, BC=tile.columns,
+            FLOAT32=self.dtype is torch.float32, PTX=self._ptx, num_warps=tile.warps,
+        )  # fmt: skip
+
+    @cached_property
+    def norm_gradients(self) -> Launch:
+        tile = self._whole_rows()
+        programs, steps = self._split(ceil_div(self.tokens, tile.tokens), 1, tile.programs)
+        return self._launch(
+            norm.norm_gradients, (programs,), self.tokens, steps,
+            **self._sizes, **self._norm, ROWS=self.rows, NP=self.side, PRE=self.code.pre, BT=tile.tokens,
+            BC=tile.columns, FLOAT32=self.dtype is torch.float32, PTX=self._ptx, num_warps=tile.warps,
         )  # fmt: skip
 
     @cached_property
@@ -158,10 +179,11 @@ class Launches:
             sizes = (self.scales, self.biases, self.rows * width, self.tokens * self.gates * bool(gate_parts))
             spans = (sums.MIXER_SPAN, sums.MIXER_SPAN, sums.WEIGHT_SPAN, sums.GATES_SPAN)
             programs = sum(ceil_div(size, span.value) for size, span in zip(sizes, spans, strict=True))
+            programs += self.rule.affine * ceil_div(self.width, sums.NORM_SPAN.value)
+            parts = self.coefficient_gradients.grid[0], weight_parts, self.rule.affine and self.norm_gradients.grid[0]
             launch = self._sums[weight_parts, gate_parts] = self._launch(
-                sums.add_partials, (programs,), self.tokens, self.coefficient_gradients.grid[0], weight_parts,
-                WIDTH=width, ROWS=self.rows, BIASES=self.biases, SCALES=self.scales, GATES=self.gates,
-                GATE_PARTS=gate_parts,
+                sums.add_partials, (programs,), self.tokens, *parts,
+                **self._sizes, ROWS=self.rows, BIASES=self.biases, SCALES=self.scales, GATE_PARTS=gate_parts,
             )  # fmt: skip
         return launch
 

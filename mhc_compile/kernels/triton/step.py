@@ -66,8 +66,9 @@ class Tiled(NamedTuple):
     plan: Callable[..., Launches] = launches.cached
 
     def launches(self, streams: Tensor, branch: Tensor | None, rule: Rule) -> Launches:
-        tf32 = uses_tf32(streams.dtype, None if branch is None else branch.dtype)
-        return self.plan(rule, streams.shape, streams.dtype, streams.device, tf32, self.overrides)
+        dtype = torch.float32 if rule.compact else streams.dtype
+        tf32 = uses_tf32(dtype, None if branch is None else branch.dtype)
+        return self.plan(rule, streams.shape, dtype, streams.device, tf32, self.overrides)
 
     def forward(self, *arguments: Any) -> tuple[Any, ...]:
         return forward(*arguments, tiled=self)
@@ -88,18 +89,20 @@ def forward(
     scale: Tensor,
     rule: Rule,
     blend: Blend | None = None,
+    affine: Sequence[Tensor] = (),
     *,
     tiled: Tiled = _UNTUNED,
-) -> tuple[Tensor | None, Tensor, Tensor, Tensor]:
+) -> tuple[Any, ...]:
     run = tiled.launches(streams, branch, rule)
     written = None if branch is None else streams.new_empty(*streams.shape)
     after = streams if written is None else written
-    read = streams.new_empty(*run.leading, run.width)
+    read = streams.new_empty(*run.leading, run.width, dtype=rule.read_as(run.dtype))
+    kept = streams.new_empty(*streams.shape, dtype=torch.bfloat16) if rule.compact else None
     following, statistics = (_floats(streams, *run.leading, size) for size in (rule.next_gates, rule.statistics))
     partial = _floats(streams, run.projection_parts, run.tokens, run.rows + 1)
     early, late = (read, None) if run.reads_early else (None, read)
     used = gates if rule.single_pass and (run.is_wide or not run.rows) else None
-    mixer = bias, scale, run.constants
+    mixer = bias, scale, run.constants, tuple(affine)
     finish = functools.partial(run.read, after, used, partial, *mixer, late, following, statistics, _distinct(after))
     with runtime.on(run.device):
         if run.is_wide:
@@ -111,10 +114,10 @@ def forward(
             if not run.rows:
                 finish()
             write, pre = (branch, gates, *(blend or (None, None))), None if run.rows else statistics
-            run.write_project(streams, *write, weight, pre, written, early, partial, _distinct(streams))
+            run.write_project(streams, *write, weight, pre, written, early, kept, partial, _distinct(streams))
         if run.is_wide or run.rows:
             finish()
-    return written, read, following, statistics
+    return (written, read, following, statistics, kept)[: 4 + rule.compact]
 
 
 def backward(
@@ -130,17 +133,19 @@ def backward(
     d_gates: Tensor | None,
     rule: Rule,
     blends: Sequence[Blend | None] = (),
+    affine: Sequence[Tensor] = (),
     *,
     tiled: Tiled = _UNTUNED,
 ) -> tuple[Tensor | None, ...]:
     run = tiled.launches(base, branches[-1] if branches else None, rule)
     writes = _Writes.of(base, branches, gates, blends)
     d_branch = branches[-1].new_empty(*d_read.shape) if branches else None
-    d_shift = base.new_empty(*d_read.shape) if blends and blends[-1] is not None else None
+    d_shift = base.new_empty(*d_read.shape, dtype=run.dtype) if blends and blends[-1] is not None else None
     only_adds = not rule.entries and d_shift is None
+    norm_partials: tuple[Tensor, ...] = ()
     with runtime.on(run.device):
         while len(writes.branches) > MOST_WRITES:
-            rebuilt = base.new_empty(*base.shape)
+            rebuilt = base.new_empty(*base.shape, dtype=run.dtype)
             (_replay_wide if run.is_wide else _replay)(run, writes.part(writes.base, 0, MOST_WRITES), None, rebuilt)
             writes = writes.part(rebuilt, MOST_WRITES - 1)
 
@@ -149,9 +154,14 @@ def backward(
             written = base.new_empty(*base.shape) if branches else None
             d_pre = _replay_wide(run, writes, d_read, before, written)
         else:
-            d_streams = base.new_empty(*base.shape)
+            d_streams = base.new_empty(*base.shape, dtype=run.dtype)
             before = d_streams if len(writes.branches) > MOST_WRITES_TWICE else None
-            d_pre = _replay(run, writes, None if run.reads_early else d_read, before)
+            d_normed, through_norm = d_read, tuple[Any, ...]()
+            if rule.norm:  # float16 would be too short a range for the read's gradient
+                d_read = torch.empty_like(d_read, dtype=None if d_read.dtype is torch.bfloat16 else run.dtype)
+                norm_partials = tuple([_floats(base, run.norm_gradients.grid[0], run.width) for _ in affine])
+                through_norm = statistics, bias, scale, run.constants, tuple(affine), d_read, norm_partials
+            d_pre = _replay(run, writes, None if run.reads_early else d_normed, before, *through_norm)
         if before is not None:
             writes = writes.part(before, -1)
 
@@ -182,10 +192,14 @@ def backward(
 
         d_blend = () if d_shift is None else (partials.pop().sum(), d_shift)
         d_scale, d_bias, d_weight, *d_gate = totals = tuple(map(torch.empty_like, (scale, bias, weight, *gates[-1:])))
-        run.add_partials(partials[2].shape[0], partials[3].shape[0] if gates else 0)(tuple(partials), totals)
+        add, d_affine = (
+            run.add_partials(len(partials[2]), len(partials[3]) if gates else 0),
+            (*map(torch.empty_like, affine),),
+        )
+        add(tuple(partials), totals, norm_partials, d_affine)
     if run.is_wide and used is not None and d_pre is not None:
         d_gate[0][..., -run.n :] = d_pre.sum(0).view(*run.leading, -1)
-    return d_streams, d_branch, d_gate[0] if d_gate else None, d_weight, d_bias, d_scale, *d_blend
+    return d_streams, d_branch, d_gate[0] if d_gate else None, d_weight, d_bias, d_scale, *d_blend, *d_affine
 
 
 def rehearse(sample: Sample, overrides: Overrides) -> list[Callable[[], Any]]:
@@ -208,7 +222,7 @@ def rehearse(sample: Sample, overrides: Overrides) -> list[Callable[[], Any]]:
             found[key]()
 
     path = Tiled(overrides, functools.partial(Launches, launch=Noted))
-    sample.backward(path, statistics := sample.forward(path)[-1])
+    sample.backward(path, statistics := sample.forward(path)[3])
     own = list(found.values())
     for count in range(1, min(len(sample.branches), MOST_WRITES + 1)):
         writes = {name: getattr(sample, name)[:count] for name in ("branches", "gates", "blends")}
@@ -220,8 +234,8 @@ def rehearse(sample: Sample, overrides: Overrides) -> list[Callable[[], Any]]:
     return own
 
 
-def _replay(run: Launches, writes: _Writes, d_read: Tensor | None, before: Tensor | None) -> Tensor | None:
-    """The first sweep, if it has anything to find. Returns the parts of ``d_pre``."""
+def _replay(run: Launches, writes: _Writes, d_read: Tensor | None, before: Tensor | None, *norm: Any) -> Tensor | None:
+    """The first sweep, if it has anything to find. Returns the parts of ``d_pre``. ``norm`` is what a norm needs."""
     if d_read is None and before is None:
         return None
     base, branches, gates, factors, shifts = writes
@@ -237,7 +251,8 @@ def _replay(run: Launches, writes: _Writes, d_read: Tensor | None, before: Tenso
             gates + gates[-1:] * spare,
             shifts + shifts[-1:] * spare,
         )
-    run.replay(base, branches, gates, factors, shifts, d_read, before, d_pre, _distinct(base), earlier, blended)
+    launch = run.norm_gradients if norm else run.replay
+    launch(base, branches, gates, factors, shifts, d_read, before, d_pre, *norm, _distinct(base), earlier, blended)
     return d_pre
 
 

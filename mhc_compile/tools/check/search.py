@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from mhc_compile.kernels.triton import fused, runtime, tiles, tuning, verify
+from mhc_compile.kernels import FUSED_STREAMS
+from mhc_compile.kernels.triton import runtime, tiles, tuning, verify
 from mhc_compile.kernels.triton.tiles import Tile
 from mhc_compile.kernels.variants import Sample, Unusable, Variant
 from mhc_compile.tools.check import speed
@@ -33,7 +34,7 @@ def tune(variant: Variant, sample: Sample, progress: Callable[[str], object]) ->
     """Write the fastest tiles that pass their check to the file that later runs read."""
     table, itemsize = tiles.table(runtime.chip(variant.device)), variant.dtype.itemsize
     chosen, trials = dict(verify.with_tiles(variant, ()).overrides), []
-    for kernel, sizes in (WIDE_CANDIDATES if variant.rule.streams > fused.MOST_STREAMS else CANDIDATES).items():
+    for kernel, sizes in (WIDE_CANDIDATES if variant.rule.streams > FUSED_STREAMS else CANDIDATES).items():
         progress(f"Timing the tiles of {kernel}")
         first = chosen.get(kernel) or table[kernel, itemsize]
         others = (Tile(tokens, columns * 2 // itemsize, *rest) for tokens, columns, *rest in sizes)

@@ -52,7 +52,7 @@ def large_sample(variant: Variant, path: KernelPath, tokens: int | None) -> Samp
 
 
 def directions(sample: Sample, path: KernelPath) -> dict[str, Call]:
-    statistics = sample.forward(path)[-1]
+    statistics = sample.forward(path)[3]
     return {"forward": lambda: sample.forward(path), "backward": lambda: sample.backward(path, statistics)}
 
 
