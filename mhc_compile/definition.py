@@ -43,7 +43,7 @@ class Rule(NamedTuple):
 
     @property
     def unfolded(self) -> "Rule":
-        return Rule(*self[: self._fields.index("norm")])
+        return Rule(self.streams, self.mixing, self.iterations, self.single_pass, self.static, self.key)
 
     def read_as(self, streams: torch.dtype) -> torch.dtype:
         """The dtype of the read and its gradient."""
@@ -214,9 +214,8 @@ def normalise(hidden: Tensor, rule: Rule, *affine: Tensor) -> Tensor:
     hidden = hidden.to(coefficient_dtype(hidden.dtype))
     hidden = hidden - hidden.mean(-1, keepdim=True) if rule.norm == "layer" else hidden
     hidden = hidden * torch.rsqrt((hidden * hidden).mean(-1, keepdim=True) + rule.eps)
-    for apply, operand in zip((torch.mul, torch.add), affine, strict=False):
-        hidden = apply(hidden, operand)
-    return hidden
+    hidden = hidden * affine[0] if affine else hidden
+    return hidden + affine[1] if affine[1:] else hidden
 
 
 def read(

@@ -56,6 +56,6 @@ def write_read(
     path: str,
     factor: Tensor | None = None,
     shift: Tensor | None = None,
-) -> Sequence[Tensor]:
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The written streams, then what ``read`` returns for them."""
     return _step(streams, ops.as_write(branch, gates, factor, shift), mixer, replay, rule, path)

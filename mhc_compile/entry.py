@@ -22,7 +22,7 @@ from mhc_compile.eager.runner import RUNNER
 from mhc_compile.errors import MHCError
 from mhc_compile.format1 import recorded
 from mhc_compile.model import wrappers
-from mhc_compile.model.plan import ASKED, plan_of
+from mhc_compile.model.plan import ASKED, HANDLE, plan_of
 from mhc_compile.model.wrappers import Handle, Wrapped, wrapped_of
 from mhc_compile.runtime import audit, contexts, states
 from mhc_compile.runtime.calls import serials
@@ -86,7 +86,7 @@ def _may_skip_ops(context: Context) -> bool:
 
 
 def _norm(function: Function, hidden: Any, context: Context) -> Any:
-    """A written-out norm beside a branch is many ops, and the streams need none of them."""
+    """The streams need none of the ops of a norm beside a branch."""
     result, tape = function(hidden), context.tape
     if isinstance(hidden, Tensor) and isinstance(result, Tensor) and result is not hidden:
         tape.record_unseen(result, [tape.entry(hidden, context.call).value], context.call).is_layer = False
@@ -99,7 +99,7 @@ def _branch(
     """A branch's result depends on all that it was given, so its ops need no recording unless they touch the trunk."""
     methods.require_owner(context.call)
     if not contexts.is_set():
-        handle.ran_at = next(serials)
+        vars(context.call.module).get(HANDLE, handle).ran_at = next(serials)  # a copy's wrapper may have another
     is_recorded = wrapped.recorded or wrapped.around_sites or not (context.call.is_pass and _may_skip_ops(context))
     if wrapped.around_sites:
         result = _around_sites(wrapped, arguments, run, context, paused)
@@ -132,6 +132,7 @@ def _around_sites(wrapped: Wrapped, arguments: Arguments, run: Function, context
         tape.format1 = recorded.begin(arguments, context) if wrapped.opens_early else None
     holds_adds = plan is not None and plan.holds_adds
     if plan is not None and holds_adds:
+        this.is_audited = True
         wrappers.wrap_new_branches(this.branches(plan), plan)
         if torch.is_grad_enabled() and following.is_watched(context):
             following.materialize_all(arguments[1:], context)
@@ -141,7 +142,7 @@ def _around_sites(wrapped: Wrapped, arguments: Arguments, run: Function, context
         tape.format1 = before
     if plan is not None and holds_adds and is_own and (this.is_pass or arguments.method in plan.methods):
         audit.require_sites_ran(match, this)
-    if this.begun and not (states.filed or any(item.pending for item in tape.entries.values())):
+    if this.begun and not tape.may_hold_streams():
         return result  # as after one graph that holds the whole pass
     if outermost and torch.is_grad_enabled():
         taps.watch_kept_states(tape)

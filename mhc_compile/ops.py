@@ -122,9 +122,8 @@ def _forward(inputs: Sequence[Tensor], rule: str, path: str) -> list[Tensor]:
     write = inputs[4 + parsed.affine :]
     (branch, gates), blends = _packed_writes(streams.dtype, write) if write else ((None, None), [])
     weight, bias, scale, *affine = map(_contiguous, inputs[1 : 4 + parsed.affine])
-    results = kernels.load(path).forward(
-        _packed_streams(streams), branch, gates, weight, bias, scale, parsed, blends[0] if blends else None, affine
-    )
+    streams, blend = _packed_streams(streams), blends[0] if blends else None
+    results = kernels.load(path).forward(streams, branch, gates, weight, bias, scale, parsed, blend, affine)
     return list(results if write else results[1:])
 
 

@@ -69,7 +69,8 @@ def _part(node: fx.Node, parts: dict[fx.Node, Part]) -> Part | None:
         nodes.name(node),
         [parts.get(item, item) if isinstance(item, fx.Node) else item for item in node.args],
     )
-    first, source = operands[0], node.args[0]
+    source: Any = node.args[0]
+    first = operands[0]
     if isinstance(first, Part) and name in _CASTS:
         return first if not nodes.is_tensor(source) or nodes.device(source) == nodes.device(node) else None
     if isinstance(first, Part) and nodes.is_tensor(source) and trunk.reduced_axes(node) == [-1]:

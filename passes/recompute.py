@@ -51,7 +51,7 @@ def set_rule(step: fx.Node, **fields: Any) -> None:
     step.update_arg(RULE, step.meta[STEP].rule.text)
 
 
-def dtype_of(node: fx.Node, otherwise: torch.dtype) -> torch.dtype:
+def dtype_of(node: Any, otherwise: torch.dtype) -> torch.dtype:
     """Only nodes that were copied from the model's graph have examples."""
     while node.meta.get("example_value") is None:
         if not node.all_input_nodes or node.target == "to":

@@ -51,7 +51,10 @@ class Binding(GraphMatch):
         self._before: dict[Reading, tuple[Slice, Reading] | None] = {}
         self.leaving: list[ChainPosition] = []
         self.has_read_history = False  # the match rests on the ops that made the inputs
-        self._outer = set(context.call.path)
+
+    @cached_property
+    def _outer(self) -> set[Call]:
+        return set(self.context.call.path)
 
     def context_at(self, path: Path) -> Context:
         if path not in self._contexts:
@@ -124,22 +127,22 @@ class Binding(GraphMatch):
 
     def holds_all_of(self, call: Call) -> bool:
         """Whether the call starts and ends within this graph."""
-        if call not in self._outer:
+        if call is not self.context.call and call not in self._outer:
             return call.module is not None
         innermost = call is self.context.call and self.captured.is_whole
         return innermost and entry.is_whole_call(self.captured.code, call.module)  # type: ignore[arg-type]
 
-    def note_calls(self, layers: Iterable[Path], branches: Iterable[Path]) -> None:
-        for path in layers:
-            self.context_at(path).call.note_layer()
-        for path in branches:
-            self.context_at(path).call.note_branch()
+    @cached_property
+    def ends_tape(self) -> bool:
+        """Whether nothing will ask where the graph's outputs came from."""
+        return (call := self.context.call).owns_tape and self.holds_all_of(call)
 
     def resolve(self) -> "Binding":
-        self.note_calls(layers := self.captured.layer_paths, ())
-        branches = [path for path, context in self._contexts.items() if wrapped_of(context.call.module).is_branch]
-        self.note_calls((), branches)
-        self.first_paths = layers[:1], branches[:2]  # they tell the calls outside the graph as much as all do
+        for path in self.captured.layer_paths:
+            self.context_at(path).call.note_layer()
+        branches = [context.call for context in self._contexts.values() if wrapped_of(context.call.module).is_branch]
+        for call in branches:
+            call.note_branch()
         try:
             self.place_all()
             if self._needs_eager_fallback():
@@ -291,6 +294,8 @@ class Binding(GraphMatch):
         ]
         for arrival in layout.arrivals:
             extra += self._receive(args[arrival.input], arrival)
+        if not layout.departures and self.ends_tape:
+            return compiled(*args, *extra)
         before = {node: context.tape.entry(tensor, context.call).value for node, tensor in self.inputs.items()}
         outputs, pairs = layout.split_outputs(compiled(*args, *extra))
         outputs = list(outputs)
@@ -304,7 +309,7 @@ class Binding(GraphMatch):
         for departure, at, pair in zip(layout.departures, self.leaving, pairs, strict=True):
             tensor = outputs[departure.output]
             leaving = StreamState(at, *pair, tensor)
-            leaving.watched = following.is_watched(context)
+            leaving.watched, leaving.left_graph = following.is_watched(context), True
             context.tape.bind_streams(tensor, made[departure.output], leaving)
             states.send(tensor, leaving)
         return outputs

@@ -51,7 +51,7 @@ class _Situation:
         self.records = [module.__dict__.get(PLAN_KEY) for module in self.modules]
         self.arriving: list[ChainPosition] = []
         inputs: list[Any] = []
-        for tensor in binding.inputs.values():
+        for tensor in binding.inputs.values() if tape.may_hold_streams() else ():
             _, value, pending, _ = tape.entry(tensor, call)
             state = pending and pending.state
             if value.is_open or (pending and not (state and state.at.root == self.root.serial)):
@@ -100,7 +100,8 @@ class _Known:
         binding, call = situation.binding, situation.binding.context.call
         places = {module: place for place, module in enumerate(situation.modules)}
         self._records = situation.records  # held, so that their ids stay theirs
-        self.layout, self.leaving, self.first_paths = binding.layout, binding.leaving, binding.first_paths
+        self.layout, self.leaving = binding.layout, binding.leaving
+        self.ran_layer, self.ran_branch = bool(call.active), call.ran_branch
         self.unrelated, self.ran = binding.unrelated_inputs(), binding.match.forward_pass(situation.root).ran(call)
         self.mixers = [
             (places[owner], name, [f"{name}_{part}" for part in mixers.parts(plan_of(owner).architecture.rule)])  # type: ignore[union-attr]
@@ -136,7 +137,10 @@ class _Known:
             at._replace(root=root.serial, opening=openings[at.chain], age=ages[at.age]) for at in self.leaving
         ]
         binding.layout, binding.mixers = self.layout, found
-        binding.note_calls(*self.first_paths)
+        if self.ran_layer:
+            call.note_layer()
+        if self.ran_branch:
+            call.note_inner_branch()
         return True
 
 

@@ -8,6 +8,12 @@ from torch import Tensor, nn
 from mhc_compile.compat import tensors
 
 
+def has_group() -> bool:
+    """``torch.distributed.is_initialized()``, which takes five times as long."""
+    c10d = sys.modules.get("torch.distributed.distributed_c10d")
+    return c10d is not None and c10d._world.default_pg is not None
+
+
 def is_dtensor(value: Any) -> bool:
     return isinstance(value, Tensor) and tensors.placement(value) is not None
 

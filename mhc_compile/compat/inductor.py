@@ -37,7 +37,10 @@ def cache_tag(tag: str) -> AbstractContextManager[Any]:
 
 
 def call_directly(op: Any, function: Callable[..., Any]) -> None:
-    """Have Inductor's code call an op's Python function without the dispatcher. A profile still shows the op."""
+    """Have Inductor's code call an op's Python function without the dispatcher, and trust its results' layout.
+
+    A profile still shows the op.
+    """
     name, path, record = op.name(), f"torch.ops.{op.overloadpacket}", torch._C._profiler._RecordFunctionFast
 
     def directly(*args: Any) -> Any:
@@ -46,6 +49,8 @@ def call_directly(op: Any, function: Callable[..., Any]) -> None:
 
     def generate(node: Any, writeline: object) -> None:
         node.python_kernel_name = f"{path}.directly"
+        for result in node.outputs:
+            result.skip_size_stride_alignment_checks = True
         torch._inductor.virtualized.V.graph.wrapper_code.generate_fallback_kernel(node)
 
     op.overloadpacket.directly = directly

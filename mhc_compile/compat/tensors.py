@@ -75,7 +75,7 @@ def is_concrete(tensor: Tensor) -> bool:
 
 
 def are_concrete(*items: Tensor) -> bool:
-    return all(map(is_concrete, items))
+    return _ORDINARY.issuperset(map(type, items)) and not any(map(_is_wrapped, items))
 
 
 def is_ordinary(example: Tensor) -> bool:

@@ -2,18 +2,14 @@
 
 from collections.abc import Sequence
 
-from torch import Tensor, distributed, nn
+from torch import Tensor, nn
 
 from mhc_compile.compat import modules
-from mhc_compile.compat.distributed import is_dtensor
+from mhc_compile.compat.distributed import has_group, is_dtensor
 from mhc_compile.distributed import fsdp, reduction, stages
 from mhc_compile.errors import UNPREPARED, MHCError
 from mhc_compile.passes.facts import Facts
 from mhc_compile.runtime.matching import Mixer, Site
-
-
-def has_group() -> bool:
-    return distributed.is_available() and distributed.is_initialized()
 
 
 def whole_mixers(facts: Facts, sites: Sequence[Site], mixers: dict[Mixer, list[Tensor]]) -> dict[Mixer, list[Tensor]]:

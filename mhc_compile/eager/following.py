@@ -175,7 +175,10 @@ def hand_on(result: Any, context: Context, leaves_recorder: bool) -> Any:
         materialize_all(result, context)
         return result
     entry = context.tape.entries.get(id(result))
-    if entry is not None and entry.pending and entry.pending.state and not (leaves_recorder or torch.is_grad_enabled()):
+    known = entry and entry.pending and entry.pending.state
+    if known and not (leaves_recorder or torch.is_grad_enabled()):
+        return result
+    if known and known.left_graph and states.receive(result) is known:
         return result
     if (state := materialize_streams(result, context)) is None or not (leaves_recorder or result.requires_grad):
         return result

@@ -11,7 +11,7 @@ from mhc_compile.compat import frames
 from mhc_compile.errors import MHCError
 from mhc_compile.model import branches
 from mhc_compile.model.plan import COVERED, plan_of
-from mhc_compile.model.wrappers import is_wrapper, wrapped_of
+from mhc_compile.model.wrappers import REPLACED, is_wrapper, wrapped_of
 from mhc_compile.passes import nodes
 from mhc_compile.passes.detect import Detection
 from mhc_compile.runtime import contexts
@@ -62,7 +62,7 @@ def require_owner(branch: Call) -> None:
             forward, is_self = vars(owner).get("forward"), code.co_varnames[:1] == (name,)
             runs_forward = code is getattr(getattr(forward, "func", forward), "__code__", None)
             if not is_wrapper(forward) and (runs_forward or (is_self and code is frames.MODULE_CALL)):
-                _refuse_replacement(owner)
+                raise MHCError(REPLACED.format(type(owner).__name__))
             if is_self and code.co_name in ("forward", *plan.methods):
                 refuse_bypass(owner, code.co_name)
         frame = frame.f_back
@@ -72,11 +72,4 @@ def refuse_bypass(module: nn.Module, name: str) -> NoReturn:
     raise MHCError(
         f"{type(module).__name__}.{name} has mHC sites, but was called through its class, or was bound before the "
         f"mixers were attached, and so would run as plain residual code. Call module.{name}(...) or module(...)."
-    )
-
-
-def _refuse_replacement(module: nn.Module) -> NoReturn:
-    raise MHCError(
-        f"{type(module).__name__}.forward has mHC sites, but was replaced on the instance, and so would run as plain "
-        "residual code. Replace it before the mixers are attached, or on the class."
     )

@@ -37,7 +37,7 @@ class Wrapped:
     recorded: bool = False  # it is a branch that the trunk may pass through
     opens_early: bool = False  # a chain of format 1 lies in it
     ends: tuple[tuple[int, int], ...] | None = None  # each chain in it and its last position, if none goes on outside
-    is_norm: bool = False  # written out, and beside a branch
+    is_norm: bool = False  # beside a branch
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickle_wrapped, (asdict(self),)
@@ -114,6 +114,10 @@ CANNOT_FOLLOW = (
     "cannot follow a model with mHC mixers. Use torch.export, or mhc_compile.remove(model) if the plain model is what "
     "you want."
 )
+REPLACED = (
+    "{}.forward has mHC sites, but was replaced on the instance, and so would run as plain residual code. Replace it "
+    "before the mixers are attached, or on the class."
+)
 _new_handle = stable("handle")(Handle)
 _PROTOCOLS = {
     "__reduce_ex__": "reduce_module",
@@ -128,6 +132,10 @@ def wrapped_of(module: nn.Module | None) -> Wrapped:
 
 def is_wrapper(method: object) -> bool:
     return type(method) is functools.partial and len(method.args) == 3 and type(method.args[0]) is Handle
+
+
+def has_lost_wrapper(module: nn.Module | None) -> bool:
+    return "forward" in wrapped_of(module).methods and not is_wrapper(vars(module).get("forward"))
 
 
 def wrap(model: nn.Module) -> None:

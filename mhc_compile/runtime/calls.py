@@ -100,6 +100,8 @@ class Call:
     unrecorded = False  # and was already running, so the recorder misses its own ops and a chain may open again
     ran_branch = False  # a planned branch has run somewhere in it
     begun = False  # a wrapper has begun its forward pass
+    owns_tape = False  # it is a compiled call, and nothing that is recorded comes after it
+    is_audited = False  # a wrapper will check it for skipped sites
     searched = False  # discovery has had its turn
     found_sites = warns = False  # for the code outside all modules: whether a site has run; whether to warn if none
     synchronised: set[int] | None = None  # for a forward pass: the ids of the parameters that DDP keeps equal
@@ -133,7 +135,10 @@ class Call:
 
     @property
     def outside(self) -> "Call":
-        return self if self.parent is None else self.parent.outside
+        call = self
+        while call.parent is not None:
+            call = call.parent
+        return call
 
     @property
     def forward_pass(self) -> ForwardPass:
@@ -166,8 +171,12 @@ class Call:
             child, call = call.module, call.parent
 
     def note_branch(self) -> None:
-        if (call := self.parent) is not None:
-            call.ran_at[self.module] = self.serial
+        if self.parent is not None:
+            self.parent.ran_at[self.module] = self.serial
+            self.parent.note_inner_branch()
+
+    def note_inner_branch(self) -> None:
+        call: Call | None = self
         while call is not None and not call.ran_branch:
             call.ran_branch, call = True, call.parent
 

@@ -47,7 +47,7 @@ class Context(NamedTuple):
         call = self.call
         if module is call.module and (call.is_pass or arguments.method not in frames.WHOLE_CALLS):
             return self
-        if isinstance(module, DistributedDataParallel):
+        if DistributedDataParallel in type(module).__mro__:  # isinstance would run its metaclass
             call.ddp = module
             return self
         if modules.unwrap(module) is not module:
@@ -168,7 +168,7 @@ def enter_compiled(frame: FrameType, options: Options) -> tuple[Context, Callabl
     outer, scope = at(frame.f_back), frame.f_locals
     if outer.call.outside.options is not None:  # prepare and explain give the options themselves
         options = outer.call.outside.options
-    context = outer._replace(options=options, outer=outer, arguments=None, frame=None)
+    context = Context(outer.call, outer.tape, options, outer, None, None, outer.function, outer.position)
     function, args = scope["fn"], scope["args"]
     if not hasattr(function, "__self__") and hasattr(getattr(function, "__wrapped__", None), "__self__"):
         function = function.__wrapped__
@@ -180,6 +180,7 @@ def enter_compiled(frame: FrameType, options: Options) -> tuple[Context, Callabl
         context = context.enter(module, Arguments(method, args, scope["kwargs"]))
         if context.call.module is module:
             context.call.options = options
+            context.call.owns_tape = outer.call.parent is None and not is_set()
     seen: list[Any] = []
     token = _scope.set((context, id(frame), seen))
 

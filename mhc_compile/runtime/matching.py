@@ -11,7 +11,7 @@ from mhc_compile.errors import MHCError
 from mhc_compile.model import branches, scope
 from mhc_compile.model.branches import Branches
 from mhc_compile.model.plan import COVERED, OUTSIDE, Plan, Slot, plan_of
-from mhc_compile.model.wrappers import wrapped_of
+from mhc_compile.model.wrappers import REPLACED, has_lost_wrapper, wrapped_of
 from mhc_compile.options import Architecture, Options, Tuning
 from mhc_compile.passes import nodes
 from mhc_compile.passes.readings import SKIP, Reading
@@ -214,8 +214,10 @@ class Match:
             return None
         state, options = self.forward_pass(root), options or NO_OPTIONS
         used, rule = state.used(arriving.opening, owner), options.architecture_for(plan.architecture).rule
-        number = next((item for item in plan.numbers[paths[0]] if not used >> item & 1), None)
-        if number is None:
+        for number in plan.numbers[paths[0]]:
+            if not used >> number & 1:
+                break
+        else:
             return None
         slot = plan.slots[number]
         if slot.chain != arriving.chain or slot.position <= arriving.position or _link_fault(slot, rule, arriving):
@@ -272,6 +274,8 @@ class Match:
             and (not plan.slots[due].position or seen.history.arriving(reading))
         ):
             state.note_displaced(seen.call, (due, str(nodes.line(seen.add))))
+            if not seen.call.is_audited and has_lost_wrapper(owner := seen.call.module):
+                raise MHCError(REPLACED.format(type(owner).__name__))
 
     def _require_own_branch(self, seen: AddInCall, root: Call, called: list[Call]) -> None:
         """Refuse a residual around a branch whose site belongs to a module that is not running."""

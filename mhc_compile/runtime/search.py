@@ -138,7 +138,7 @@ class Search(_Draft):
         self._on_the_trunk = _modules_on_the_trunk(graph)
         for site in graph.sites.values():
             inside = [(site.call.below(graph.call(node))[:1], node) for node in site.reading.branch]
-            norms = {calls[0].module for calls, node in inside if calls and nodes.name(node) in trunk.REDUCTIONS}
+            norms = {calls[0].module for calls, node in inside if calls and trunk.reduced_axes(node) is not None}
             norms -= {calls[0].module for calls, node in inside if calls and node in graph.found.facts.layers}
             paths = [scope.path(site.owner, module) for module in norms - self._on_the_trunk]
             self._norms[site.owner, site.number] = tuple(sorted(filter(None, paths)))

@@ -56,6 +56,7 @@ class StreamState:
     """The streams and gates behind one tensor. For a DTensor they are this rank's."""
 
     watched = False  # a hook has seen the tensor
+    left_graph = False  # a graph made them, and has filed them
     pinned = False  # a checkpoint's recomputation will need the streams
 
     def __init__(

@@ -74,6 +74,10 @@ class Tape:
         entries = self.entries.copy().items()
         return [(key, entry, tensor) for key, entry in entries if (tensor := entry.tensor()) is not None]
 
+    def may_hold_streams(self) -> bool:
+        """Whether any tensor may have some, or be a sum that could yet open a chain."""
+        return bool(states.filed) or any([entry.pending for entry in self.entries.copy().values()])
+
     def bind(self, tensor: Tensor, value: Value, pending: PendingOp | None = None) -> Entry:
         key, entries = id(tensor), self.entries
         value.tensor, reference = weakref.ref(tensor), weakref.ref(tensor, functools.partial(entries.pop, key))
@@ -244,9 +248,10 @@ class Tape:
         return self.bind(tensor, self._derive(UNSEEN, (), inputs, tensor, call)).value
 
     def record_inputs(self, given: Any, call: Call) -> None:
-        """A call's arguments are older than all that it runs."""
+        """A call's arguments are older than all that it runs. The outermost's are not its weights."""
+        is_outermost = call.parent is None or call.parent.parent is None
         for tensor in tensors.floats_among(given):
-            self.entry(tensor, call).value.is_unknown = False
+            self.entry(tensor, call.outside if is_outermost else call).value.is_unknown = False
 
     def record_call(self, call: Call, given: Any, result: Any, recorded: bool) -> None:
         """What a call has made where no op was seen depends on all that it was given."""

@@ -18,9 +18,13 @@ from tests.kernels.contract import check_chain
 
 @pytest.fixture(autouse=True)
 def forget_loaded_builds():
-    library.load.cache_clear()
+    def forget():
+        library.load.cache_clear()
+        cpp._form.cache_clear()
+
+    forget()
     yield
-    library.load.cache_clear()
+    forget()
 
 
 @pytest.fixture

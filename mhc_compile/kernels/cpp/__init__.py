@@ -5,9 +5,12 @@ separate arguments. ctypes releases the GIL meanwhile.
 """
 
 import functools
+import math
+import operator
 import struct
 from collections.abc import Sequence
 from itertools import starmap
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,8 +20,8 @@ from mhc_compile.definition import Blend, Rule
 from mhc_compile.kernels.cpp import library
 from mhc_compile.kernels.cpp.memory import Dense, dense, empty_streams
 
-_NO_BLEND = None, None
 _OUT_OF_MEMORY = "The mHC CPU kernels could not allocate their scratch memory."
+_NO_PAIR, _address, _dtype = (0, 0), Tensor.data_ptr, operator.attrgetter("dtype")
 
 
 def require(rule: Rule, dtype: torch.dtype) -> None:
@@ -26,24 +29,35 @@ def require(rule: Rule, dtype: torch.dtype) -> None:
     library.load(rule, dtype, dtype)
 
 
-def _addresses(*items: Tensor | None) -> list[int]:
-    return [0 if item is None else item.data_ptr() for item in items]
+class _Form(NamedTuple):
+    """What the calls with one rule, shape and set of dtypes share. Python is most of a small call's time."""
+
+    kernels: library.Library
+    header: bytes
+    casts_mixer: bool
+    tokens: int
+    results: tuple[Dense, ...]  # the read, the gates and the statistics
+    d_write: tuple[Dense, ...]  # the gradients of a branch output and its gates
+    d_mixer: tuple[Dense, ...]  # and those of a mixer, a gain and an offset
+    no_affine: tuple[int, ...]  # null addresses for those two, where they are missing
 
 
 @functools.lru_cache(maxsize=1024)
-def _results(rule: Rule, shape: torch.Size, dtype: torch.dtype) -> tuple[Dense, ...]:
-    """The read, the gates and the statistics of streams."""
+def _form(rule: Rule, shape: torch.Size, dtype: torch.dtype, branch_dtype: torch.dtype, *mixer: torch.dtype) -> _Form:
     *tokens, _, width = shape
-    return dense(rule.read_as(dtype), *tokens, width), *(
-        dense(torch.float32, *tokens, size) for size in (rule.next_gates, rule.statistics)
+    gates, next_gates, statistics = (
+        dense(torch.float32, *tokens, size) for size in (rule.gates, rule.next_gates, rule.statistics)
     )
-
-
-@functools.lru_cache(maxsize=1024)
-def _gradients(rule: Rule, shape: torch.Size, branch_dtype: torch.dtype) -> tuple[Dense, ...]:
-    """Those of a branch output, its gates and a mixer."""
-    floats = (*shape[:-2], rule.gates), *rule.shapes(shape[-1])
-    return dense(branch_dtype, *shape[:-2], shape[-1]), *(dense(torch.float32, *sizes) for sizes in floats)
+    return _Form(
+        kernels := library.load(rule.unfolded, dtype, branch_dtype),
+        kernels.gate_code + library.norm_of(rule, dtype),
+        set(mixer) != {torch.float32},
+        math.prod(tokens),
+        (dense(rule.read_as(dtype), *tokens, width), next_gates, statistics),
+        (dense(branch_dtype, *tokens, width), gates),
+        tuple(dense(torch.float32, *sizes) for sizes in (*rule.shapes(width), *[(width,)] * rule.affine)),
+        _NO_PAIR[rule.affine :],
+    )
 
 
 def forward(
@@ -56,27 +70,26 @@ def forward(
     rule: Rule,
     blend: Blend | None = None,
     affine: Sequence[Tensor] = (),
-) -> tuple[Tensor | None, Tensor, Tensor, Tensor]:
-    # Decoding calls this once per site and token, and Python is then most of the cost.
-    shape, dtype = streams.shape, streams.dtype
-    kernels = library.load(rule, dtype, dtype if branch is None else branch.dtype)
-    mixer = weight.float(), bias.float(), scale.float()
+) -> tuple[Tensor | None, ...]:
+    shape, mixer = streams.shape, (weight, bias, scale, *affine)
+    form = _form(rule, shape, streams.dtype, (streams if branch is None else branch).dtype, *map(_dtype, mixer))
+    mixer = tuple(map(Tensor.float, mixer)) if form.casts_mixer else mixer
     written = None if branch is None else empty_streams(streams)
-    read, next_gates, statistics = starmap(empty_on_cpu, _results(rule, shape, dtype))
-    affine = [item.float() for item in affine]
+    results = (*starmap(empty_on_cpu, form.results),)
     call = struct.pack(
         "18q",
-        *_addresses(*affine, None, None)[:2],
-        streams.data_ptr(),
-        shape[-1] if streams.stride()[-2] else 0,
-        read.numel() // shape[-1],
-        shape[-1],
-        *_addresses(branch, gates, *(blend or _NO_BLEND), *mixer, written, read, next_gates, statistics),
+        *(streams.data_ptr(), shape[-1] if streams.stride()[-2] else 0, form.tokens, shape[-1]),
+        *(_NO_PAIR if branch is None or gates is None else (branch.data_ptr(), gates.data_ptr())),
+        *(_NO_PAIR if blend is None else map(_address, blend)),
+        *map(_address, mixer),
+        *form.no_affine,
+        0 if written is None else written.data_ptr(),
+        *map(_address, results),
         torch.get_num_threads(),
     )
-    if not kernels.forward(kernels.header + call):
+    if not form.kernels.forward(form.header + call):
         raise MemoryError(_OUT_OF_MEMORY)
-    return written, read, next_gates, statistics
+    return written, *results
 
 
 def backward(
@@ -94,31 +107,34 @@ def backward(
     blends: Sequence[Blend | None] = (),
     affine: Sequence[Tensor] = (),
 ) -> tuple[Tensor | None, ...]:
-    shape, branch_dtype = base.shape, (branches[-1] if branches else base).dtype
-    kernels = library.load(rule, base.dtype, branch_dtype)
-    mixer, forms = (weight.float(), bias.float(), scale.float()), _gradients(rule, shape, branch_dtype)
-    d_own = starmap(empty_on_cpu, forms[:2]) if branches else (None, None)
-    gradients = empty_streams(base), *d_own, *starmap(empty_on_cpu, forms[2:])
+    shape, mixer = base.shape, (weight, bias, scale, *affine)
+    form = _form(rule, shape, base.dtype, (branches[-1] if branches else base).dtype, *map(_dtype, mixer))
+    mixer = tuple(map(Tensor.float, mixer)) if form.casts_mixer else mixer
+    d_streams, d_mixer = empty_streams(base), (*starmap(empty_on_cpu, form.d_mixer),)
+    d_write = (*starmap(empty_on_cpu, form.d_write),) if branches else ()
     d_blend = tuple(map(torch.empty_like, blends[-1] or ())) if blends else ()
-    affine = [item.float() for item in affine]
-    d_affine = list(map(torch.empty_like, affine))
     writes = [0] * (4 * len(branches))
-    writes[::4], writes[1::4] = map(Tensor.data_ptr, branches), map(Tensor.data_ptr, gates)
+    writes[::4], writes[1::4] = map(_address, branches), map(_address, gates)
     for index, blend in enumerate(blends):
-        writes[4 * index + 2 : 4 * index + 4] = _addresses(*(blend or _NO_BLEND))
+        writes[4 * index + 2 : 4 * index + 4] = _NO_PAIR if blend is None else map(_address, blend)
     call = struct.pack(
         f"{25 + len(writes)}q",
-        *_addresses(*affine, None, None)[:2],
-        base.data_ptr(),
-        shape[-1] if base.stride()[-2] else 0,
-        d_read.numel() // shape[-1],
-        shape[-1],
-        *_addresses(*mixer, statistics, d_written, d_read, d_gates, *gradients, *(d_blend or _NO_BLEND)),
-        *_addresses(*d_affine, None, None)[:2],
+        *(base.data_ptr(), shape[-1] if base.stride()[-2] else 0, form.tokens, shape[-1]),
+        *map(_address, mixer),
+        *form.no_affine,
+        statistics.data_ptr(),
+        0 if d_written is None else d_written.data_ptr(),
+        d_read.data_ptr(),
+        0 if d_gates is None else d_gates.data_ptr(),
+        d_streams.data_ptr(),
+        *(map(_address, d_write) if d_write else _NO_PAIR),
+        *(map(_address, d_blend) if d_blend else _NO_PAIR),
+        *map(_address, d_mixer),
+        *form.no_affine,
         torch.get_num_threads(),
         len(branches),
         *writes,
     )
-    if not kernels.backward(kernels.header + call):
+    if not form.kernels.backward(form.header + call):
         raise MemoryError(_OUT_OF_MEMORY)
-    return *gradients, *d_blend, *d_affine
+    return d_streams, *(d_write or (None, None)), *d_mixer[:3], *d_blend, *d_mixer[3:]

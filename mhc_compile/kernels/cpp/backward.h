@@ -32,9 +32,9 @@ struct BackwardCall {
   const float* d_next_gates;
   Stream* d_streams;
   Branch* d_branch;
-  float *d_gates, *d_weight, *d_bias, *d_scale, *d_factor;
+  float *d_gates, *d_factor;
   Stream* d_shift;
-  float* d_affine[2];
+  float *d_weight, *d_bias, *d_scale, *d_affine[2];
   int64_t threads, write_count;
 
   const Write& saved(int64_t k) const { return ((const Write*)(this + 1))[k]; }
@@ -158,11 +158,12 @@ class Backward {
     Stream* d_read = d_reads + t * norm_stride;
     float reciprocal = call.norm.centre(norm_rows, streams, stride, pre[t], width);
     Vec dots[N] = {};
-    call.norm.backward(call.d_read, token, norm_rows, reciprocal, width, norm_rows + stride, d_affine, d_affine + stride,
-                       [&](int64_t column, auto, Vec d) INLINE_LAMBDA {
-                         store(d_read + column, d);
-                         UNROLL for (int i = 0; i < N; i++) dots[i] += d * load(streams + i * stride + column);
-                       });
+    auto take = [&](int64_t column, auto, Vec d) INLINE_LAMBDA {
+      store(d_read + column, d);
+      UNROLL for (int i = 0; i < N; i++) dots[i] += d * load(streams + i * stride + column);
+    };
+    call.norm.backward(call.mixer, call.d_read, token, norm_rows, reciprocal, width, norm_rows + stride, d_affine,
+                       d_affine + stride, take);
     UNROLL for (int i = 0; i < N; i++) d_pre[t][i] = sum(dots[i]);
   }
 

@@ -5,6 +5,7 @@
 
 struct Mixer {
   const float *weight, *bias, *scale;
+  const float *gain, *offset;  // of the read's norm, which may lack them
 };
 
 // As library.py packs it. The functions' arguments are those of generate.py.

@@ -197,7 +197,7 @@ class Forward {
     int64_t stride = tile.stream_stride;
     if constexpr (SINGLE_PASS) given_pre(pre[t], call.own.gates, token);
     if (const Norm& norm = call.norm; norm.kind)
-      return norm.forward(call.read, token, row, norm.centre(row, streams, stride, pre[t], width), width);
+      return norm.forward(call.mixer, call.read, token, row, norm.centre(row, streams, stride, pre[t], width), width);
     Stream* read = (Stream*)call.read + token * width;
     bool uncached = call.streams.pass_caches_by((Stream*)call.read);
     Vec factors[N];

@@ -5,7 +5,7 @@ import functools
 import struct
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -24,7 +24,7 @@ class Library:
 
     forward: Callable[[bytes], bool]
     backward: Callable[[bytes], bool]
-    header: bytes  # the ``GateCode`` of coefficients.h and the constants of norm.h, with which each call starts
+    gate_code: bytes  # the ``GateCode`` of coefficients.h, with which each call starts
 
 
 @functools.cache
@@ -54,15 +54,13 @@ def _open(path: Path) -> ctypes.CDLL:
         ) from error
 
 
+def norm_of(rule: Rule, dtype: torch.dtype) -> bytes:
+    """The ``Norm`` of norm.h, which follows the gate code in a call."""
+    return struct.pack("2qd", ("", "rms", "layer").index(rule.norm), _READ_DTYPES.index(rule.read_as(dtype)), rule.eps)
+
+
 @functools.cache
 def load(rule: Rule, dtype: torch.dtype, branch_dtype: torch.dtype) -> Library:
-    kernels = _load(rule.unfolded, dtype, branch_dtype)
-    norm = ("", "rms", "layer").index(rule.norm), _READ_DTYPES.index(rule.read_as(dtype)), rule.eps
-    return replace(kernels, header=kernels.header + struct.pack("2qd", *norm))
-
-
-@functools.cache
-def _load(rule: Rule, dtype: torch.dtype, branch_dtype: torch.dtype) -> Library:
     capability, found = torch.backends.cpu.get_cpu_capability(), programs.of(rule)
     library = _open(build.build(build.flags(rule, dtype, branch_dtype, capability)))
     if pool := _pool():

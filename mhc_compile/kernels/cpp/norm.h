@@ -8,14 +8,13 @@
 
 #include <math.h>
 
-#include "rule.h"
+#include "coefficients.h"
 
-// As library.py packs it, and then the addresses of the call.
+// As library.py packs it.
 struct Norm {
   enum : int64_t { NONE, RMS, LAYER } kind;
   enum : int64_t { FLOAT32, BFLOAT16, FLOAT16 } dtype;  // of its result
   double eps;
-  const float *gain, *offset;
 
   int64_t itemsize() const { return !kind ? sizeof(Stream) : dtype == FLOAT32 ? 4 : 2; }
 
@@ -49,8 +48,9 @@ struct Norm {
     return 1 / sqrtf(sum(squares) / width + (float)eps);
   }
 
-  NOINLINE void forward(void* result, int64_t token, const float* row, float reciprocal, int64_t width) const {
-    with_row(result, token * width, [&, gain = gain, offset = offset](auto* out) INLINE_LAMBDA {
+  NOINLINE void forward(const Mixer& mixer, void* result, int64_t token, const float* row, float reciprocal,
+                        int64_t width) const {
+    with_row(result, token * width, [&, gain = mixer.gain, offset = mixer.offset](auto* out) INLINE_LAMBDA {
       along<1>(width, false, [&](int64_t column, auto step) INLINE_LAMBDA {
         Vec value = load(row + column) * reciprocal;
         if (gain) value *= step.get(gain + column);
@@ -61,10 +61,10 @@ struct Norm {
 
   // Adds the token to d_gain and d_offset, and calls sink(column, step, d_u) along the row. `g` is scratch.
   template <class Sink>
-  INLINE void backward(const void* d_result, int64_t token, const float* row, float reciprocal, int64_t width, float* g,
-                       float* d_gain, float* d_offset, Sink sink) const {
+  INLINE void backward(const Mixer& mixer, const void* d_result, int64_t token, const float* row, float reciprocal,
+                       int64_t width, float* g, float* d_gain, float* d_offset, Sink sink) const {
     Vec total = {}, dot = {};
-    with_row(d_result, token * width, [&, gain = gain, offset = offset](const auto* in) INLINE_LAMBDA {
+    with_row(d_result, token * width, [&, gain = mixer.gain, offset = mixer.offset](const auto* in) INLINE_LAMBDA {
       along<1>(width, false, [&](int64_t column, auto step) INLINE_LAMBDA {
         Vec d = step.get(in + column), standard = load(row + column) * reciprocal;
         if (offset) store(d_offset + column, load(d_offset + column) + d);

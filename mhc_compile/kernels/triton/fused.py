@@ -6,7 +6,7 @@ code for one. A base of another dtype than the streams' is ``definition.compact`
 """
 
 # Triton grows a tuple as it unrolls a loop, and takes an annotated assignment for a constant.
-# mypy: disable-error-code="assignment"
+# mypy: disable-error-code="assignment, misc"
 
 import triton
 import triton.language as tl
