@@ -68,9 +68,24 @@ def test_static(rule):
 
 
 @pytest.mark.parametrize("case", NORMS, ids=str)
-@pytest.mark.parametrize(("width", "writes"), [(5, 1), (100, 3)])
+@pytest.mark.parametrize(("width", "writes"), [(5, 1), (100, 3), (7001, 2)])
 def test_norms(case, width, writes):
     check_folded(cpp, width, writes, **case)
+
+
+@pytest.mark.parametrize(
+    ("rule", "dtype"),
+    [
+        (Rule(), torch.float32),
+        (Rule(), torch.bfloat16),
+        (Rule(single_pass=True), torch.float32),
+        (Rule(mixing="identity"), torch.float32),
+        (Rule(streams=6), torch.float32),
+    ],
+    ids=str,
+)
+def test_a_width_that_the_backward_takes_in_slices(rule, dtype):
+    check_chain("cpp", rule, blends="-b-", tokens=(150,), width=20500 // rule.streams, dtype=dtype)
 
 
 def test_bfloat16_mixers():

@@ -13,7 +13,12 @@
 // Shapes are those of forward.h. A thread owns a run of tokens and takes TILE of them at a time through all
 // stages, so with k writes (3N + k + 2)·C values a token cross the memory bus. Each thread sums a mixer gradient
 // of its own, and these are added in a fixed order. Sums are float32.
+//
+// A tile of a wide model fits no cache. There a first sweep takes GROUP tokens one by one, as far as d_raw. A second
+// rebuilds them again, in one slice of the width after another.
 #pragma once
+
+#include <initializer_list>
 
 #include "coefficients.h"
 #include "norm.h"
@@ -43,9 +48,16 @@ struct BackwardCall {
 
 typedef float Column __attribute__((vector_size(N <= 4 ? 16 : N <= 8 ? 32 : 64)));  // of a mixing matrix
 
+// Where a token's streams are rebuilt, in some columns.
+struct Place {
+  float *before, *after;  // X, and X' until D replaces it
+  int64_t stride;
+  Range columns;
+};
+
 class Backward {
  public:
-  float* d_weight;  // in panels
+  float* d_weight;    // in panels
   Vec* d_parameters;  // of the bias, then the scale, not yet summed over lanes
   float* d_affine;    // of a norm's gain, then its offset, each padded to whole vectors
   double d_factor = 0;
@@ -53,13 +65,15 @@ class Backward {
   Backward(const BackwardCall& call, Scratch& scratch)
       : call(call),
         width(call.base.width),
-        before(scratch, call.needs_before() ? TILE : 0, width),
-        after(scratch, TILE, width, PANEL) {
-    d_weight = scratch.take<float>(panel_count(width) * PANEL_SIZE);
+        slices(width),
+        before(scratch, !call.needs_before() ? 0 : ROWS ? TILE : 1, slices.size),
+        after(scratch, ROWS ? TILE : 1, slices.size, PANEL),
+        whole(scratch, is_sliced, width) {
+    d_weight = scratch.take<float>(slices.count * slices.panels * PANEL_SIZE);
     d_parameters = scratch.take<Vec>(parameters);
     d_affine = scratch.take<float>(2 * norm_stride);
     norm_rows = scratch.take<float>(2 * norm_stride);
-    d_reads = scratch.take<Stream>(TILE * norm_stride);
+    d_reads = scratch.take<Stream>(group * norm_stride);
     d_own_parameters = scratch.take<Vec>(parameters);
     d_next_gates = scratch.take<Vec>(call.code.gates);
     gate_scratch = scratch.take<Vec>(greater(call.code.forward_scratch, call.code.backward_scratch));
@@ -76,34 +90,62 @@ class Backward {
     memset(d_next_gates, 0, call.code.gates * sizeof(Vec));
     memset(d_affine, 0, 2 * norm_stride * sizeof(float));
     if (!ROWS) return run_without_rows(tokens);
-    memset(d_weight, 0, panel_count(width) * PANEL_SIZE * sizeof(float));
+    memset(d_weight, 0, slices.count * slices.panels * PANEL_SIZE * sizeof(float));
     memset(after.data, 0, TILE * after.token_stride * sizeof(float));
-    for (int64_t first = tokens.begin; first < tokens.end; first += TILE) {
-      int count = lesser(TILE, tokens.end - first);
+    for (int64_t first = tokens.begin; first < tokens.end; first += group) {
+      int count = lesser(group, tokens.end - first);
       for (int t = 0; call.norm.kind && t < count; t += LANES) find_pre(first + t, t, lesser(LANES, count - t));
-      for (int t = 0; t < count; t++) start_token(first + t, t);
+      Place alone = {nullptr, whole.data, whole.stream_stride, {0, width}};
+      for (int t = 0; t < count; t++) start_token(first + t, t, is_sliced ? alone : in_tile(t, 0));
       for (int t = 0; t < count; t += LANES) coefficients_backward(first + t, t, lesser(LANES, count - t));
-      project_backward(count, weight, inputs_after({first, first + count}, tokens.end));
-      for (int t = 0; t < count; t++) finish_token(first + t, t);
+      for (int64_t slice = 0; slice < slices.count; slice++)
+        for (int t = 0; t < count; t += TILE) run_tile({first, first + count}, t, slice, weight, tokens);
     }
     finish_uncached_stores();
   }
 
  private:
+  static constexpr int GROUP = 8 * TILE;
+
   const BackwardCall& call;
   int64_t width, parameters = call.code.biases + call.code.scales;
   int64_t norm_stride = call.norm.kind ? round_up(width, LANES) : 0;
-  Tile before, after;  // X, and X' until D replaces it
+  Slices slices;
+  bool is_sliced = slices.count > 1;
+  int group = is_sliced ? GROUP : TILE;
+  Tile before, after, whole;  // the last is for the first sweep, if there are two
   float* norm_rows;
-  Stream* d_reads;  // the tile's d_u, from behind a norm
+  Stream* d_reads;  // the group's d_u, from behind a norm
   Vec *d_own_parameters, *d_next_gates, *unused_gates, *gate_scratch;
   double* seeds;  // without rows: d_pre, then the next gates' gradient, summed over tokens
   float *posts, *shares;
   const Branch** branches;
   const Stream** shifts;
-  float pre[TILE][N], d_pre[TILE][N];
-  float d_raw[TILE][greater(PANEL_ROWS, 1)] = {};  // in the free rows
-  float d_norm[TILE] = {};             // the factor of X' in D
+  float pre[GROUP][N], d_pre[GROUP][N];
+  float d_raw[GROUP][greater(PANEL_ROWS, 1)];  // in the free rows
+  float d_norm[GROUP];                         // the factor of X' in D
+
+  Place in_tile(int t, int64_t slice) const {
+    float* kept = call.needs_before() ? before.token(t % TILE) : nullptr;
+    return {kept, after.token(t % TILE), after.stream_stride, slices.columns(slice)};
+  }
+
+  // One slice of the tile that starts at a group's token `start`.
+  void run_tile(Range own, int start, int64_t slice, const float* weight, Range tokens) {
+    Range tile = own.part(own.begin + start, TILE);
+    int end = start + tile.size();
+    for (int t = start; is_sliced && t < end; t++) rebuild_token<false>(own.begin + t, t, in_tile(t, slice));
+    Prefetcher ahead;  // for the stages that follow this tile's products
+    if (tile.end < own.end) fetch_inputs(ahead, own.part(tile.end, TILE), slices.columns(slice));
+    else if (slice + 1 < slices.count) fetch_inputs(ahead, own.part(own.begin, TILE), slices.columns(slice + 1));
+    else if (!is_sliced) fetch_inputs(ahead, tokens.part(tile.end, TILE), {0, width});
+    ahead.add(call.d_written, width, tile.times(N), slices.columns(slice));
+    int64_t size = slices.panels * PANEL_SIZE;
+    if (tile.end == own.end && slice + 1 < slices.count)
+      for (const float* panels : {weight, (const float*)d_weight}) ahead.add(panels, size, {slice + 1, slice + 2});
+    project_backward(start, tile.size(), weight + slice * size, d_weight + slice * size, ahead);
+    for (int t = start; t < end; t++) finish_token(own.begin + t, t, in_tile(t, slice));
+  }
 
   // All tokens have the same coefficients, so their gradients are summed first.
   void run_without_rows(Range tokens) {
@@ -111,8 +153,8 @@ class Backward {
     memset(seeds, 0, (N + gates) * sizeof(double));
     for (int64_t token = tokens.begin; token < tokens.end; token++) {
       memcpy(pre[0], call.statistics + token * N, sizeof pre[0]);
-      start_token(token, 0);
-      finish_token(token, 0);
+      start_token(token, 0, in_tile(0, 0));
+      finish_token(token, 0, in_tile(0, 0));
       for (int i = 0; i < N; i++) seeds[i] += d_pre[0][i];
       for (int k = 0; call.d_next_gates && k < gates; k++) seeds[N + k] += call.d_next_gates[token * gates + k];
     }
@@ -149,12 +191,12 @@ class Backward {
     return call.norm.kind ? d_reads + t * norm_stride : (const Stream*)call.d_read + token * width;
   }
 
-  // Fills `before`, `after`, d_pre and, behind a norm, d_reads.
-  NOINLINE void start_token(int64_t token, int t) {
-    rebuild_token(token, t);
-    if (!call.norm.kind) return;
-    const float* streams = after.token(t);
-    int64_t stride = after.stream_stride;
+  // Fills a place of the whole width, d_pre and, behind a norm, d_reads.
+  NOINLINE void start_token(int64_t token, int t, Place place) {
+    if (!call.norm.kind) return rebuild_token<true>(token, t, place);
+    rebuild_token<false>(token, t, place);
+    const float* streams = place.after;
+    int64_t stride = place.stride;
     Stream* d_read = d_reads + t * norm_stride;
     float reciprocal = call.norm.centre(norm_rows, streams, stride, pre[t], width);
     Vec dots[N] = {};
@@ -167,30 +209,30 @@ class Backward {
     UNROLL for (int i = 0; i < N; i++) d_pre[t][i] = sum(dots[i]);
   }
 
-  void finish_token(int64_t token, int t) {
-    if (call.d_written && !call.d_shift) write_backward<true>(token, t);
-    else write_backward<false>(token, t);
+  void finish_token(int64_t token, int t, Place place) {
+    if (call.d_written && !call.d_shift) write_backward<true>(token, t, place);
+    else write_backward<false>(token, t, place);
   }
 
-  // What the stages that follow this tile's matrix products will read.
-  Prefetcher inputs_after(Range tile, int64_t end) const {
-    Range next = {tile.end, lesser(tile.end + TILE, end)};
-    Prefetcher ahead;
-    ahead.add(call.base.data, call.base.token_stride(), next);
-    ahead.add((const char*)call.d_read, width * call.norm.itemsize(), next);
-    ahead.add(call.statistics, STATISTICS, next);
-    ahead.add(call.d_next_gates, call.code.gates, next);
-    for (int64_t k = 0; k < call.write_count; k++) {
-      ahead.add(call.saved(k).gates, GATES, next);
-      ahead.add(call.saved(k).branch, width, next);
-      ahead.add(call.saved(k).shift, width, next);
+  void fetch_inputs(Prefetcher& ahead, Range tokens, Range columns) const {
+    ahead.add(call.base.data, width, tokens.times(call.base.stream_stride ? N : 1), columns);
+    if (!is_sliced || !call.norm.kind) {
+      int64_t itemsize = call.norm.itemsize();
+      ahead.add((const char*)call.d_read, width * itemsize, tokens, columns.times(itemsize));
     }
-    ahead.add(call.d_written, N * width, tile);
-    return ahead;
+    if (!is_sliced) {
+      ahead.add(call.statistics, STATISTICS, tokens);
+      ahead.add(call.d_next_gates, call.code.gates, tokens);
+    }
+    for (int64_t k = 0; k < call.write_count; k++) {
+      if (!is_sliced) ahead.add(call.saved(k).gates, GATES, tokens);
+      ahead.add(call.saved(k).branch, width, tokens, columns);
+      ahead.add(call.saved(k).shift, width, tokens, columns);
+    }
   }
 
   // The first `count` writes to a token as one, by multiplying their matrices from the last to the first.
-  Writes compose(int64_t token, int64_t count, float* res) {
+  Writes compose(int64_t token, int64_t column, int64_t count, float* res) {
     Column product[N] = {};  // by its columns
     float factor = 1;
     int64_t blends = 0;
@@ -202,7 +244,7 @@ class Backward {
     };
     for (int64_t k = count - 1; k >= 0; k--) {
       const float* gates = call.saved(k).gates + token * GATES;
-      branches[k] = call.saved(k).branch + token * width;
+      branches[k] = call.saved(k).branch + token * width + column;
       Column post = factor * times(gates, 1), next[N], share = {};
       memcpy(posts + k * N, &post, N * sizeof(float));
       if constexpr (MIXES) {
@@ -213,7 +255,7 @@ class Backward {
       UNROLL for (int j = 0; j < N; j++) share += product[j];
       share *= factor;
       memcpy(shares + blends * N, &share, N * sizeof(float));
-      shifts[blends++] = call.saved(k).shift + token * width;
+      shifts[blends++] = call.saved(k).shift + token * width + column;
       factor *= *call.saved(k).factor;
     }
     UNROLL_STREAMS for (int i = 0; i < N; i++) {
@@ -222,51 +264,54 @@ class Backward {
     return {res, posts, branches, count, shares, shifts, blends, factor};
   }
 
-  TokenWrite single(int64_t token, int64_t k) const { return {call.saved(k), token, width}; }
+  TokenWrite single(int64_t token, int64_t column, int64_t k) const { return {call.saved(k), token, width, column}; }
 
   template <bool MATRIX, class T>
-  NOINLINE void replay(float* out, const T* streams, int64_t stride, Writes writes) {
-    int64_t out_stride = after.stream_stride;
-    write<MATRIX>(streams, stride, writes, width, [&](int i, int64_t column, auto, Vec x) INLINE_LAMBDA {
+  NOINLINE void replay(float* out, Place place, const T* streams, int64_t stride, Writes writes) {
+    int64_t out_stride = place.stride;
+    write<MATRIX>(streams, stride, writes, place.columns.size(), [&](int i, int64_t column, auto, Vec x) INLINE_LAMBDA {
       store(out + i * out_stride + column, rounded_again(x, Stream{}));
     });
   }
 
-  // Fills `after` and, without a norm, d_pre.
-  template <bool MATRIX, class T>
-  NOINLINE void replay_last(int64_t token, int t, const T* streams, int64_t stride, Writes writes) {
-    float* out = after.token(t);
-    int64_t out_stride = after.stream_stride;
-    if (call.norm.kind) return replay<MATRIX>(out, streams, stride, writes);
+  template <bool MATRIX, bool DOTS, class T>
+  NOINLINE void replay_last(int64_t token, int t, Place place, const T* streams, int64_t stride, Writes writes) {
+    if constexpr (!DOTS) return replay<MATRIX>(place.after, place, streams, stride, writes);
+    float* out = place.after;
+    int64_t out_stride = place.stride;
     const Stream* d_read = d_read_of(token, t);
     Vec dots[N] = {};
+    bool stores = !is_sliced;
     write<MATRIX>(streams, stride, writes, width, [&](int i, int64_t column, auto step, Vec x) INLINE_LAMBDA {
       x = rounded_again(x, Stream{});
-      store(out + i * out_stride + column, x);
+      if (stores) store(out + i * out_stride + column, x);
       dots[i] += x * step.get(d_read + column);
       if (!ROWS) __builtin_prefetch(call.d_written + ((token + 1) * N + i) * width + column);  // no product hides it
     });
     UNROLL for (int i = 0; i < N; i++) d_pre[t][i] = sum(dots[i]);
   }
 
+  // Fills a place and, with DOTS, d_pre.
   // Float32 writes compose. 16-bit writes are replayed one by one, to round where the forward did.
-  NOINLINE void rebuild_token(int64_t token, int t) {
+  template <bool DOTS>
+  NOINLINE void rebuild_token(int64_t token, int t, Place place) {
     constexpr bool COMPOSES = sizeof(Stream) == sizeof(float);
-    const Stream* base = call.base.token(token);
-    int64_t base_stride = call.base.stream_stride, last = call.write_count - 1;
-    float res[N * N], *streams = (call.needs_before() ? before : after).token(t);
-    if (last < 0 || (COMPOSES && !call.needs_before()))
-      return replay_last<false>(token, t, base, base_stride, compose(token, last + 1, res));
+    int64_t column = place.columns.begin, base_stride = call.base.stream_stride, last = call.write_count - 1;
+    const Stream* base = call.base.token(token) + column;
+    float res[N * N], *streams = place.before ? place.before : place.after;
+    if (last < 0) return replay_last<false, DOTS>(token, t, place, base, base_stride, {});
+    if (COMPOSES && !place.before)
+      return replay_last<MIXES, DOTS>(token, t, place, base, base_stride, compose(token, column, last + 1, res));
     if (last == 0) {
-      replay<false>(streams, base, base_stride, {});
+      replay<false>(streams, place, base, base_stride, {});
     } else if constexpr (COMPOSES) {
-      replay<MIXES>(streams, base, base_stride, compose(token, last, res));
+      replay<MIXES>(streams, place, base, base_stride, compose(token, column, last, res));
     } else {
-      replay<MIXES>(streams, base, base_stride, single(token, 0).writes());
+      replay<MIXES>(streams, place, base, base_stride, single(token, column, 0).writes());
       for (int64_t k = 1; k < last; k++)
-        replay<MIXES>(streams, streams, after.stream_stride, single(token, k).writes());
+        replay<MIXES>(streams, place, streams, place.stride, single(token, column, k).writes());
     }
-    replay_last<MIXES>(token, t, streams, after.stream_stride, single(token, last).writes());
+    replay_last<MIXES, DOTS>(token, t, place, streams, place.stride, single(token, column, last).writes());
   }
 
   // Fills pre, d_raw and d_norm.
@@ -281,19 +326,20 @@ class Backward {
     else from_lanes(pre[t], own_pre, N, N, count);
     store(d_norm + t, d_statistics[ROWS] * (2.0f / (N * width)));
     for (int k = 0; k < FREE_ROWS; k++) d_statistics[k] = d_statistics[free_row(k)];
+    memset(d_raw[t], 0, LANES * sizeof d_raw[t]);
     from_lanes(d_raw[t], d_statistics, FREE_ROWS, PANEL_ROWS, LANES);
   }
 
   // Adds the tile to d_weight, and replaces X' by the first two terms of D.
-  NOINLINE void project_backward(int count, const float* weight, Prefetcher ahead) {
-    int64_t panels = panel_count(width), stride = after.token_stride;
+  NOINLINE void project_backward(int start, int count, const float* weight, float* d_weight, Prefetcher& ahead) {
+    int64_t panels = slices.panels, stride = after.token_stride;
     int rows = call.d_next_gates ? FREE_ROWS : call.code.pre_rows;
     ahead.spread_over(panels * (round_up(rows, BLOCK) + rows) * TILE / BLOCK + 1);
     for (int64_t panel = 0; panel < panels; panel++) {
       float* streams = after.data + panel * PANEL;
       for (int row = 0; row < rows; row += BLOCK) {
         Vec out[BLOCK][PANEL_VECTORS] = {}, *sums = (Vec*)(d_weight + panel * PANEL_SIZE + row * PANEL);
-        add_products<1, PANEL_ROWS>(out, &d_raw[0][row], streams, stride, count, ahead.take(count));
+        add_products<1, PANEL_ROWS>(out, &d_raw[start][row], streams, stride, count, ahead.take(count));
         UNROLL for (int k = 0; k < BLOCK * PANEL_VECTORS; k++) sums[k] += out[k / PANEL_VECTORS][k % PANEL_VECTORS];
       }
       for (int t = 0; t < count; t += BLOCK) {
@@ -301,9 +347,9 @@ class Backward {
         float* block = streams + t * stride;
         UNROLL for (int a = 0; a < BLOCK; a++) {
           UNROLL for (int u = 0; u < PANEL_VECTORS; u++)
-            out[a][u] = d_norm[t + a] * load(block + a * stride + u * LANES);
+            out[a][u] = d_norm[start + t + a] * load(block + a * stride + u * LANES);
         }
-        add_products<PANEL_ROWS, 1>(out, d_raw[t], weight + panel * PANEL_SIZE, PANEL, rows, ahead.take(rows));
+        add_products<PANEL_ROWS, 1>(out, d_raw[start + t], weight + panel * PANEL_SIZE, PANEL, rows, ahead.take(rows));
         UNROLL for (int a = 0; a < BLOCK; a++) {
           UNROLL for (int u = 0; u < PANEL_VECTORS; u++) store(block + a * stride + u * LANES, out[a][u]);
         }
@@ -314,12 +360,12 @@ class Backward {
   // Completes D and takes it back through the write. A lone read has none, so there D is the result.
   // USUAL, for a site that is continued and has no blend, takes those two tests out of the loop.
   template <bool USUAL>
-  NOINLINE void write_backward(int64_t token, int t) {
-    int64_t width = this->width, stride = after.stream_stride;
-    float* d_after = after.token(t);
-    const Stream* d_read = d_read_of(token, t);
-    const Stream* d_written = call.d_written ? call.d_written + token * N * width : nullptr;
-    Stream* d_streams = call.d_streams + token * N * width;
+  NOINLINE void write_backward(int64_t token, int t, Place place) {
+    int64_t width = this->width, stride = place.stride, first = place.columns.begin, size = place.columns.size();
+    float* d_after = place.after;
+    const Stream* d_read = d_read_of(token, t) + first;
+    const Stream* d_written = call.d_written ? call.d_written + token * N * width + first : nullptr;
+    Stream* d_streams = call.d_streams + token * N * width + first;
     const Stream* next = call.base.token(token + 1);
     bool uncached = call.base.pass_caches_by(call.d_streams);
     auto complete = [&](int i, int64_t column, auto step) INLINE_LAMBDA {
@@ -329,13 +375,13 @@ class Backward {
     };
     if (!call.write_count) {
       for (int i = 0; i < N; i++)
-        along<1>(width, uncached, [&](int64_t column, auto step) INLINE_LAMBDA {
+        along<1>(size, uncached, [&](int64_t column, auto step) INLINE_LAMBDA {
           step.put(d_streams + i * width + column, complete(i, column, step));
         });
       return;
     }
 
-    TokenWrite own = single(token, call.write_count - 1);
+    TokenWrite own = single(token, first, call.write_count - 1);
     const Branch* branch = own.branch;
     const float *gates = own.gates, *res = gates + N;
     float scaled[N * N];
@@ -345,11 +391,11 @@ class Backward {
     }
     constexpr bool DOTS_FIT = MIXES && N * N + 3 * N <= REGISTERS;  // beside the rest of the loop
     bool keeps_d = (MIXES && !DOTS_FIT) || (!USUAL && own.shift);
-    const float* streams = before.token(t);
-    Branch* d_branch = call.d_branch + token * width;
+    const float* streams = place.before;
+    Branch* d_branch = call.d_branch + token * width + first;
     Vec d_gates[GATES] = {}, d_post[N] = {}, d_res[N][N] = {};
     uncached &= call.base.pass_caches_by(d_branch);
-    along<DOTS_FIT ? 1 : STEP>(width, uncached, [&](int64_t column, auto step) INLINE_LAMBDA {
+    along<DOTS_FIT ? 1 : STEP>(size, uncached, [&](int64_t column, auto step) INLINE_LAMBDA {
       constexpr int U = decltype(step)::VECTORS;
       Vec d[N][U];
       for (int64_t k = 0; !ROWS && k < call.write_count; k++)
@@ -385,22 +431,25 @@ class Backward {
       in_groups<N, 4>([&](int i, auto rows) INLINE_LAMBDA {
         in_groups<N, REGISTERS / 8>([&](int j, auto columns) INLINE_LAMBDA {
           add_dots<decltype(rows)::VALUE, decltype(columns)::VALUE>(
-              d_gates + N + i * N + j, N, d_after + i * stride, stride, before.token(t) + j * stride, stride, stride);
+              d_gates + N + i * N + j, N, d_after + i * stride, stride, streams + j * stride, stride, size);
         });
       });
     }
-    for (int k = 0; k < GATES; k++)
-      call.d_gates[token * GATES + k] = k < FIRST_PRE ? sum(d_gates[k]) : d_pre[t][k - FIRST_PRE];
-    if (own.shift) blend_backward(token, t, own, uncached);
+    float part[FIRST_PRE], *total = call.d_gates + token * GATES;
+    for (int k = 0; k < FIRST_PRE; k++) part[k] = sum(d_gates[k]);
+    if (own.shift) blend_backward(token, place, own, part, uncached);
+    for (int k = 0; k < FIRST_PRE; k++) total[k] = first ? total[k] + part[k] : part[k];
+    for (int k = FIRST_PRE; k < GATES; k++) total[k] = d_pre[t][k - FIRST_PRE];
   }
 
   // What a blend adds to `write_backward`, which has then left D in `after` and Dᵢ·Xⱼ in d_res.
-  NOINLINE void blend_backward(int64_t token, int t, TokenWrite own, bool uncached) {
-    int64_t width = this->width, stride = after.stream_stride;
-    const float *d_after = after.token(t), *streams = before.token(t);
-    Stream *d_shift = call.d_shift + token * width, *d_streams = call.d_streams + token * N * width;
+  NOINLINE void blend_backward(int64_t token, Place place, TokenWrite own, float* d_gates, bool uncached) {
+    int64_t width = this->width, stride = place.stride, first = place.columns.begin;
+    const float *d_after = place.after, *streams = place.before;
+    Stream *d_shift = call.d_shift + token * width + first, *d_streams = call.d_streams + token * N * width + first;
     Vec dots[N] = {};  // of Dᵢ with the shift or, where there is no matrix, with Xᵢ
-    along<1>(width, uncached && call.base.pass_caches_by(d_shift), [&](int64_t column, auto step) INLINE_LAMBDA {
+    uncached &= call.base.pass_caches_by(d_shift);
+    along<1>(place.columns.size(), uncached, [&](int64_t column, auto step) INLINE_LAMBDA {
       Vec total = {};
       UNROLL for (int i = 0; i < N; i++) {
         Vec d = load(d_after + i * stride + column);
@@ -413,7 +462,7 @@ class Backward {
     for (int i = 0; i < N; i++) {
       float dot = sum(dots[i]);
       if constexpr (MIXES) {
-        float* d_res = call.d_gates + token * GATES + N + i * N;
+        float* d_res = d_gates + N + i * N;
         for (int j = 0; j < N; j++) {
           d_factor += own.gates[N + i * N + j] * d_res[j];
           d_res[j] = own.factor * d_res[j] + dot;
@@ -427,7 +476,8 @@ class Backward {
 
 inline bool backward(const BackwardCall& call) {
   int parts = call.base.parts(call.threads);
-  int64_t width = call.base.width, panels = ROWS ? panel_count(width) : 0;
+  Slices slices(call.base.width);
+  int64_t width = slices.width, panels = slices.count * slices.panels;
   Scratch scratch, shared;
   Backward* workers;
   float* weight = shared.allocate<float>(panels * PANEL_SIZE);
@@ -436,7 +486,7 @@ inline bool backward(const BackwardCall& call) {
   prefer_huge_pages(call.d_branch, call.base.tokens * width * sizeof(Branch));
   prefer_huge_pages(call.d_shift, call.base.bytes() / N);
 
-  in_parallel(parts, [&](int part) { pack_weight(weight, call.mixer.weight, share_of(panels, part, parts), width); });
+  in_parallel(parts, [&](int part) { pack_weight(weight, call.mixer.weight, share_of(panels, part, parts), slices); });
   in_parallel(parts, [&](int part) { workers[part].run(share_of(call.base.tokens, part, parts), weight); });
   in_parallel(parts, [&](int part) {
     Range share = share_of(panels, part, parts);
@@ -444,7 +494,7 @@ inline bool backward(const BackwardCall& call) {
     for (int k = 1; k < parts; k++)
       for (int64_t v = share.begin * PANEL_SIZE / LANES; v < share.end * PANEL_SIZE / LANES; v++)
         total[v] += ((const Vec*)workers[k].d_weight)[v];
-    unpack_gradient(call.d_weight, workers[0].d_weight, share, width);
+    unpack_gradient(call.d_weight, workers[0].d_weight, share, slices);
   });
   for (int k = 1; k < parts; k++) {
     add_lanes(workers[0].d_parameters, workers[k].d_parameters, call.code.biases + call.code.scales, LANES);

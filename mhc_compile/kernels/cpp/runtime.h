@@ -36,6 +36,9 @@ void in_parallel(int parts, Body body) {
 struct Range {
   int64_t begin, end;
   int64_t size() const { return end - begin; }
+  Range times(int64_t factor) const { return {begin * factor, end * factor}; }
+  // Its part from `first` on, of at most `most`.
+  Range part(int64_t first, int64_t most) const { return {first, lesser(first + most, end)}; }
 };
 
 inline Range share_of(int64_t total, int part, int parts) { return {total * part / parts, total * (part + 1) / parts}; }
@@ -102,28 +105,38 @@ struct Trickle {
 // Fetches the inputs that come next while a matrix product keeps the arithmetic units busy.
 class Prefetcher {
  public:
-  // These tokens of a tensor [tokens, stride], which may be absent.
+  // These rows and columns of a tensor [rows, width], which may be absent.
   template <class T>
-  void add(const T* data, int64_t stride, Range tokens) {
-    if (!data || !tokens.size() || size == CAPACITY) return;
-    spans[size++] = {(const char*)(data + tokens.begin * stride), (const char*)(data + tokens.end * stride)};
-    bytes += tokens.size() * stride * sizeof(T);
+  void add(const T* data, int64_t width, Range rows, Range columns) {
+    if (!data || !rows.size() || size == CAPACITY) return;
+    bool is_whole = columns.size() == width;
+    int64_t pieces = is_whole ? 1 : rows.size(), length = rows.size() * columns.size() * sizeof(T) / pieces;
+    spans[size++] = {(const char*)(data + rows.begin * width + columns.begin), length, width * (int64_t)sizeof(T), pieces};
+    bytes += pieces * (length + (is_whole ? 0 : length / 4));  // a piece's last turn may overshoot
+  }
+  template <class T>
+  void add(const T* data, int64_t width, Range rows) {
+    add(data, width, rows, {0, width});
   }
   void spread_over(int64_t steps) { pace = lesser(Trickle::LINES * LINE, bytes / steps + 1); }
   INLINE Trickle take(int64_t steps) {
     if (current == size) return {(const char*)this, 0};
     Span& span = spans[current];
-    Trickle trickle = {span.begin, pace};
-    span.begin += steps * pace;
-    current += span.begin >= span.end;
+    Trickle trickle = {span.begin + done, pace};
+    if ((done += steps * pace) >= span.length) {
+      trickle.pace -= (done - span.length) / steps;
+      done = 0, span.begin += span.stride;
+      current += !--span.pieces;
+    }
     return trickle;
   }
 
  private:
   static constexpr int CAPACITY = 64;
   struct Span {
-    const char *begin, *end;
+    const char* begin;
+    int64_t length, stride, pieces;
   } spans[CAPACITY];
   int size = 0, current = 0;
-  int64_t bytes = 0, pace = 0;
+  int64_t bytes = 0, pace = 0, done = 0;
 };

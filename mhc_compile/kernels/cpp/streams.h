@@ -96,10 +96,10 @@ struct TokenWrite {
   const Stream* shift = nullptr;
   float factor = 1, shares[N];
 
-  TokenWrite(const Write& all, int64_t token, int64_t width)
-      : branch(all.branch + token * width), gates(all.gates + token * GATES) {
+  TokenWrite(const Write& all, int64_t token, int64_t width, int64_t column = 0)
+      : branch(all.branch + token * width + column), gates(all.gates + token * GATES) {
     if (!all.shift) return;
-    shift = all.shift + token * width;
+    shift = all.shift + token * width + column;
     factor = *all.factor;
     for (int i = 0; i < N; i++) {
       shares[i] = MIXES ? 0 : 1;
