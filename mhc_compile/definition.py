@@ -39,6 +39,7 @@ class Rule(NamedTuple):
     eps: float = 0.0  # of that norm
     affine: int = 0  # how many of its gain and its offset it has
     read_dtype: str = ""  # and the name of its result's dtype
+    rectifies: bool = False  # each write starts with a ReLU of the streams, and has no blend
     compact: bool = False  # float32 streams are kept for the backward in bfloat16
 
     @property

@@ -231,14 +231,14 @@ def _autograd(
     *earlier, own = each_write(listed) or [()]
     with torch.enable_grad(), definition.without_autocast(streams.device):
         for past in earlier:
-            streams = definition.write(streams, *past)
+            streams = definition.write(streams.relu() if rule.rectifies else streams, *past)
         # The inputs depend on each other. Aliases that only this step uses give the partial derivatives.
         inputs = streams, weight, bias, scale, *rest = [
             tensor.view_as(tensor) if tensor.requires_grad else tensor.detach().requires_grad_()
             for tensor in (streams, *mixer, *own)
         ]
         affine, write = rest[: rule.affine], rest[rule.affine :]
-        written = definition.write(streams, *write) if write else streams
+        written = definition.write(streams.relu() if rule.rectifies else streams, *write) if write else streams
         outputs = (written, *definition.read(written, weight, bias, scale, rule, write[1] if write else None, affine))
         used, given = zip(*(pair for pair in zip(outputs, seeds, strict=True) if pair[1] is not None), strict=True)
         return torch.autograd.grad(used, inputs, given, create_graph=create_graph, allow_unused=True)

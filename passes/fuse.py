@@ -4,7 +4,10 @@ import operator
 
 from torch import fx
 
-from mhc_compile import ops
+from mhc_compile import kernels, ops
+from mhc_compile.compat import dynamo
+from mhc_compile.passes import regions
+from mhc_compile.passes.recompute import BLEND, PATH, set_rule
 
 
 def fuse(graph: fx.Graph) -> None:
@@ -20,3 +23,16 @@ def fuse(graph: fx.Graph) -> None:
         # The write's node becomes the fused op's first result, and so keeps its name and its users.
         write.target, write.args = operator.getitem, (read, 0)
         read.append(write)
+
+
+def fold_relus(graph: fx.Graph) -> None:
+    """A ReLU on the trunk, as in a ResNet, goes into the next write. Its streams can then be recomputed."""
+    if any(dynamo.sets_grad(node) is not None for node in graph.nodes):
+        return
+    for step in graph.find_nodes(op="call_function", target=ops.write_read):
+        relu = step.args[0]
+        is_alone = relu.target == "relu" and len(relu.users) == 1 and regions.of(relu) == regions.of(step)
+        if is_alone and not step.args[BLEND:] and kernels.folds_relu(step.args[PATH]):
+            step.update_arg(0, relu.args[0])
+            graph.erase_node(relu)
+            set_rule(step, rectifies=True)

@@ -67,16 +67,17 @@ def schedule_recompute(graph: fx.Graph) -> list[Block]:
     for node in graph.find_nodes(op="call_function", target=ops.write_read):
         previous = producer(node.args[0])
         run = by_last.pop(previous, None)
-        if run is None or regions.of(previous) != regions.of(node) or _gates(previous) != _gates(node):
+        if run is None or regions.of(previous) != regions.of(node) or _form(previous) != _form(node):
             runs.append(run := [])
         run.append(node)
         by_last[node] = run
     return [block for run in runs for block in _schedule(run)]
 
 
-def _gates(node: fx.Node) -> tuple[int, bool]:
-    """All the writes of a block lay out their gates alike."""
-    return node.meta[STEP].rule.entries, node.meta[STEP].rule.single_pass
+def _form(node: fx.Node) -> tuple[int, bool, bool]:
+    """All the writes of a block lay out their gates alike, and all or none have a ReLU."""
+    rule = node.meta[STEP].rule
+    return rule.entries, rule.single_pass, rule.rectifies
 
 
 def _compacts(node: fx.Node) -> bool:

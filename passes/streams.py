@@ -65,8 +65,8 @@ def channels_last(value: Operand, axis: int) -> Operand:
 
 
 def copies(value: Operand, rank: int, count: int) -> Operand:
-    """``count`` equal streams that share the memory of a channels-last tensor."""
-    return value.contiguous().unsqueeze(-2).expand(*[-1] * (rank - 1), count, -1)
+    """``count`` equal streams that share the memory of a contiguous channels-last tensor."""
+    return value.unsqueeze(-2).expand(*[-1] * (rank - 1), count, -1)
 
 
 def like(value: Operand, dtype: torch.dtype, axis: int, example: Tensor) -> Operand:
@@ -184,7 +184,9 @@ class StreamBuilder(abc.ABC):
             value = value if axis == -1 else value.movedim(-1, axis)
             return channels_last(self.run(step, value.clone() if in_place else value), axis)
 
-        if _ignores_token_axes(step, axis):
+        if trunk.is_relu(step):
+            values = values.relu()
+        elif _ignores_token_axes(step, axis):
             values = run(values)
         elif _ignores_leading_axes(step):
             values = run(values.movedim(-2, 0)).movedim(0, -2)
@@ -224,25 +226,34 @@ class SiteBuilder(StreamBuilder):
         skip, axis, dtype = connection.split.skip, connection.axis, connection.stream_dtype(example)
         if arrived is None:
             assert connection.opening is not None
-            values = self.copies_of(skip.value, self.product(skip), axis, connection, example)
-            early = connection.early
-            gates = early.gates(self, connection) if early else self.read(values, connection.opening, connection)[1]
-            current = Streams(values, gates, connection.rule.streams, axis, dtype, example.device)
+            start, early = self.opening(skip.value, self.product(skip), axis, connection, example), connection.early
+            widen = functools.partial(
+                copies, start, example.ndim, connection.rule.streams
+            )  # twice: gradients add at 1C
+            gates = early.gates(self, connection) if early else self.read(widen(), connection.opening, connection)[1]
+            current = Streams(widen(), gates, connection.rule.streams, axis, dtype, example.device)
         else:
             current = arrived.cast(dtype, example.device)
             if skip.factors:
                 current = scale(current, self.product(skip, torch.ones_like(self.value(skip.value))))
         values, read, gates = self.write_read(current, self._branch(connection), connection)
-        return like(read, dtype, axis, example), Streams(values, gates, current.number, axis, dtype, example.device)
+        after = Streams(values, gates, current.number, axis, dtype, example.device)
+        return self.as_sum(read, dtype, axis, example), after
 
-    def copies_of(self, node: fx.Node, value: Operand, axis: int, connection: Connection, example: Tensor) -> Operand:
-        """The streams that a chain opens with."""
-        start, wanted = channels_last(value, axis), (example.device, connection.stream_dtype(example))
+    def as_sum(self, read: Operand, dtype: torch.dtype, axis: int, example: Tensor) -> Operand:
+        return like(read, dtype, axis, example)
+
+    def packed(self, value: Operand, axis: int, copy: bool) -> Operand:
+        """Contiguous, with its channels last."""
+        value = channels_last(value, axis)
+        return value.clone(memory_format=torch.contiguous_format) if copy else value.contiguous()
+
+    def opening(self, node: fx.Node, value: Operand, axis: int, connection: Connection, example: Tensor) -> Operand:
+        """The tensor whose copies a chain opens with."""
+        wanted = example.device, connection.stream_dtype(example)
         if (nodes.device(node), nodes.example(node).dtype) != wanted or connection.split.skip.factors:
-            start = start.to(*wanted)
-        if self.is_overwritten(node, connection):
-            start = start.clone(memory_format=torch.contiguous_format)
-        return copies(start, len(nodes.shape(node)), connection.rule.streams)
+            value = value.to(*wanted)
+        return self.packed(value, axis, self.is_overwritten(node, connection))
 
     def _branch(self, connection: Connection) -> Operand:
         """The sum of everything but the skip, in the trunk's shape, channels last."""
@@ -250,9 +261,9 @@ class SiteBuilder(StreamBuilder):
         branch = functools.reduce(operator.add, map(self.product, split.nonzero_others))
         if not split.others_have_its_shape:
             branch = branch.expand_as(self.value(split.skip.value))
-        if any([self.is_overwritten(item, connection) for item in split.other_tensors]):
-            branch = branch.clone()
-        return channels_last(branch, connection.axis).contiguous()
+        return self.packed(
+            branch, connection.axis, any([self.is_overwritten(item, connection) for item in split.other_tensors])
+        )
 
 
 def scale(streams: Streams, factor: Operand) -> Streams:

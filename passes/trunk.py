@@ -158,6 +158,10 @@ def kinds(steps: Iterable[Step]) -> frozenset[str]:
     return frozenset(step.kind.value for step in steps if step.kind in changing)
 
 
+def is_relu(step: Step) -> bool:
+    return len(step.body) == 1 and nodes.name(step.result) == "relu"
+
+
 def reworked(start: fx.Node) -> list[fx.Node]:
     """The users of a node, and of what views and pointwise ops make of it."""
     users = list(start.users)

@@ -14,7 +14,9 @@ Function = Callable[..., Any]
 
 _SELECTING = (checkpoint._CachingTorchDispatchMode, checkpoint._CachedTorchDispatchMode)
 _NONE = nullcontext()
-_is_caching = contextvars.ContextVar("mhc_is_caching", default=False)  # ``unselected`` hides a checkpoint's forward
+_hidden = contextvars.ContextVar[object]("mhc_hidden_mode", default=None)  # the mode that ``unselected`` has taken off
+_EARLY = "_mhc_saved_early"  # an attribute of a tensor: a pack hook, and what it made of the tensor
+_VIEWS, _PRODUCTS = ("ViewBackward0", "UnsafeViewBackward0"), ("MmBackward0", "AddmmBackward0")
 REENTRANT = checkpoint.CheckpointFunction.forward.__code__
 
 
@@ -61,22 +63,61 @@ def unselected() -> AbstractContextManager[Any]:
 @contextmanager
 def _unselected() -> Iterator[None]:
     with _pop_mode_temporarily() as mode:
-        token = _is_caching.set(isinstance(mode, _SELECTING[0]))
+        token = _hidden.set(mode)
         try:
             yield
         finally:
-            _is_caching.reset(token)
+            _hidden.reset(token)
 
 
-def recomputing_only(tensor: torch.Tensor) -> AbstractContextManager[Any]:
-    """Inside ``unselected``, the backward takes this tensor from the recomputation, and other activations from copies.
+def save_early(tensor: torch.Tensor) -> None:
+    """Have the checkpoint count a tensor now that a later op may save, under ``saving``."""
+    if _hidden.get() is None and tensor.requires_grad:
+        pack = torch._C._autograd._top_saved_tensors_default_hooks(False)[0]
+        vars(tensor)[_EARLY] = pack, pack(tensor)
+
+
+def saving(streams: torch.Tensor, last_branch: torch.Tensor | None) -> AbstractContextManager[Any]:
+    """How a checkpoint is to save a site's tensors, inside ``unselected``.
+
+    A recomputation stops at the last tensor that was saved, so a plain block's never runs its last product. A site
+    needs that product's result. It is kept, and so is all else but the streams, which were counted earlier.
+    """
+    if (hidden := _hidden.get()) is not None:
+        return _recomputing_only(streams) if isinstance(hidden, _SELECTING[0]) and is_inside() else _NONE
+    if last_branch is None or (early := vars(streams).pop(_EARLY, None)) is None:
+        return _NONE
+    (pack, unpack), node, key = (
+        torch._C._autograd._top_saved_tensors_default_hooks(False),
+        last_branch.grad_fn,
+        id(streams),
+    )
+    while node is not None and node.name() in _VIEWS:
+        node = node.next_functions[0][0]
+    if pack is not early[0] or node is None or node.name() not in _PRODUCTS:
+        return _NONE
+
+    def keep(item: torch.Tensor) -> tuple[Any, int | None]:
+        return (early[1], None) if id(item) == key else (item.detach(), item._version)
+
+    def take(packed: tuple[Any, int | None]) -> torch.Tensor:
+        item, version = packed
+        if version not in (None, getattr(item, "_version", None)):
+            raise RuntimeError(
+                "A branch's output or a mixer was modified in place before the backward, which needs it."
+            )
+        return unpack(item) if version is None else item
+
+    return torch.autograd.graph.saved_tensors_hooks(keep, take)
+
+
+def _recomputing_only(tensor: torch.Tensor) -> AbstractContextManager[Any]:
+    """The backward takes this tensor from the recomputation, and other activations from copies.
 
     A selective checkpoint misses an in-place edit of a product that it has cached, and so makes that edit twice. That
     does no harm to a plain block, whose backward never needs its last branch's output. A site's backward does.
     The checkpoint still sees every tensor, since it counts them.
     """
-    if not (_is_caching.get() and is_inside()):
-        return _NONE
     (pack, unpack), recomputed = torch._C._autograd._top_saved_tensors_default_hooks(False), id(tensor)
 
     def unpack_copy(packed: tuple[Any, torch.Tensor | None]) -> torch.Tensor:

@@ -36,7 +36,7 @@ def add(first: Tensor, second: Tensor, context: Context) -> Tensor | None:
     if not (alike and second.is_contiguous() and torch.promote_types(first.dtype, second.dtype) is first.dtype):
         return None
     tuning = context.options.tuning_for(plan.tuning) if context.options else plan.tuning
-    if state.at.axis != -1 or (tuning.stream_dtype or first.dtype) is not state.dtype:
+    if state.at.axis != -1 or state.owes_relu or (tuning.stream_dtype or first.dtype) is not state.dtype:
         return None
     if (site := Match().take_next(call, context.options, made.call.module, state.at)) is None:  # type: ignore[arg-type, union-attr]
         return None

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -12,7 +12,7 @@ from mhc_compile.distributed import fsdp, shards
 from mhc_compile.eager import taps
 from mhc_compile.eager.slices import Slice
 from mhc_compile.errors import MHCError
-from mhc_compile.passes import nodes
+from mhc_compile.passes import nodes, trunk
 from mhc_compile.passes.streams import StreamBuilder, Streams
 from mhc_compile.passes.trunk import Kind, Step
 from mhc_compile.runtime import states, values
@@ -22,6 +22,13 @@ from mhc_compile.runtime.tape import PendingOp
 from mhc_compile.runtime.values import Value
 
 _KEEPS_BLOCK = (Kind.SAME, Kind.RESHAPE)
+
+
+class Arrived(NamedTuple):
+    streams: Streams
+    start: StreamState  # of their route
+    replay: Sequence[Tensor]  # the recompute block that goes on
+    owes_relu: bool = False
 
 
 class TapeBuilder(StreamBuilder):
@@ -70,25 +77,35 @@ class TapeBuilder(StreamBuilder):
                 made[value] = value.op.function(*args, **kwargs)
         return made[self.history.value(step.result)]
 
-    def arrive(self, end: fx.Node) -> tuple[Streams, StreamState, Sequence[Tensor]]:
-        """The streams at a route's end, those at its start, and the recompute block that goes on."""
+    def arrive(self, end: fx.Node) -> Arrived:
+        """The streams at a route's end."""
         route = self.history.analysis.passages[end].route  # type: ignore[union-attr]
         origin = self._op(route.origin)
         start, hidden = origin.state, origin.value.tensor and origin.value.tensor()
         assert start is not None
-        entry = self.context.tape.entries.get(id(hidden))
+        entry, watched, at = self.context.tape.entries.get(id(hidden)), is_watched(self.context), start.at
         current = hidden if entry is not None and entry.value is origin.value else None
-        (streams, gates), at = taps.continued(start, current, is_watched(self.context)), start.at
+        owes_relu = start.owes_relu or any(map(trunk.is_relu, route.steps))
+        may_wait = owes_relu and not watched and origin.value.spread is None and all(map(self._can_wait, route.steps))
+        if may_wait and taps.is_idle(start, current, watched):
+            waiting = Streams(start.written, start.gates, at.rule.streams, at.axis, start.dtype, start.gates.device)
+            return Arrived(waiting, start, start.replay, True)
+        streams, gates = taps.continued(start, current, watched)
         if origin.value.spread is not None:
             streams, gates = (
                 shards.from_shard(item, nodes.example(route.origin), at.axis, ()) for item in (streams, gates)
             )
         arrived = Streams(streams, gates, at.rule.streams, at.axis, start.dtype, gates.device)
+        replay = () if start.owes_relu else start.replay
         if not route.steps:
-            return arrived, start, start.replay
+            return Arrived(arrived, start, replay)
         arrived = self.follow(arrived, route.steps)
         keeps = arrived.values is streams or all(step.kind in _KEEPS_BLOCK for step in route.steps)
-        return arrived, start, start.replay if keeps and arrived.values.requires_grad else ()
+        return Arrived(arrived, start, replay if keeps and arrived.values.requires_grad else ())
+
+    def _can_wait(self, step: Step) -> bool:
+        keeps_gradient = nodes.requires_grad(step.result) == nodes.requires_grad(step.source) and self.may_fold(step)
+        return keeps_gradient and (step.kind is Kind.SAME or trunk.is_relu(step))
 
 
 def is_transformed(context: Context) -> bool:
@@ -144,12 +161,14 @@ def streams_behind(tensor: Tensor, context: Context) -> StreamState | None:
         return op and op.state  # type: ignore[return-value]
     # A block that skips itself under no_grad hands back a tensor that keeps its gradient, and so must its streams.
     with torch.set_grad_enabled(torch.is_grad_enabled() or tensor.requires_grad), checkpointing.unselected():
-        arrived, start, replay = TapeBuilder(history, context).arrive(history.analysis.last)
+        arrived, start, replay, owes_relu = TapeBuilder(history, context).arrive(history.analysis.last)
         replay = replay if arrived.factor is None and arrived.device == tensor.device else ()
         arrived = arrived.blended().cast(start.dtype, tensor.device)
     if replay:
         start.take()
-    return StreamState(at, shards.local(arrived.values), shards.local(arrived.gates), tensor, replay)
+    state = StreamState(at, shards.local(arrived.values), shards.local(arrived.gates), tensor, replay)
+    state.owes_relu = owes_relu
+    return state
 
 
 def materialize_streams(tensor: Tensor, context: Context) -> StreamState | None:
@@ -182,7 +201,7 @@ def hand_on(result: Any, context: Context, leaves_recorder: bool) -> Any:
         return result
     if (state := materialize_streams(result, context)) is None or not (leaves_recorder or result.requires_grad):
         return result
-    if (sent := sendable(result, state.streams, context)) is not result:
+    if (sent := sendable(result, state.written, context)) is not result:
         context.tape.bind_streams(sent, context.tape.entry(result, context.call).value, state)
         states.send(sent, state)
     return sent

@@ -11,16 +11,18 @@ from mhc_compile import eager_ops, kernels, ops
 from mhc_compile.compat import checkpointing, modes, modules, tensors
 from mhc_compile.definition import Rule
 from mhc_compile.distributed import ranks, shards
+from mhc_compile.eager import transposing
 from mhc_compile.eager.following import TapeBuilder, is_transformed
 from mhc_compile.eager.slices import Slice
 from mhc_compile.errors import UNOPENED, MHCError
 from mhc_compile.model import mixers, scope
+from mhc_compile.model.plan import plan_of
 from mhc_compile.passes import cost
 from mhc_compile.passes.layout import Connection
 from mhc_compile.passes.streams import SiteBuilder, Streams
 from mhc_compile.runtime.contexts import Context
 from mhc_compile.runtime.matching import Mixer, Site, mixer_path
-from mhc_compile.runtime.states import StreamState
+from mhc_compile.runtime.states import Rectifying, StreamState
 
 
 def parameters(mixer: Mixer, site: Site, device: torch.device) -> list[Tensor]:
@@ -52,24 +54,43 @@ def kernel_path(site: Site, context: Context, values: Tensor, *others: Tensor) -
 
 
 def write_read(
-    site: Site, context: Context, mixer: list[Tensor], replay: Sequence[Tensor], streams: Tensor, *write: Tensor
+    site: Site,
+    context: Context,
+    mixer: list[Tensor],
+    replay: Sequence[Tensor],
+    streams: Tensor,
+    *write: Tensor,
+    rectifies: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Sequence[Tensor]]:
     """The written streams, their read, the next gates, and the recompute block that goes on from ``replay``.
 
     ``write`` is the branch's output, the gates and any blend.
     """
+    path, rule = kernel_path(site, context, streams, *write, *mixer), site.rule
+    if rectifies and not kernels.folds_relu(path):
+        streams, replay, rectifies = streams.relu(), (), False
     in_checkpoint = torch.is_grad_enabled() and checkpointing.is_inside()
-    if replay and (in_checkpoint or len(ops.each_write(replay[1:])) >= _block_length(site, streams.dtype)):
+    if replay and (in_checkpoint or rectifies != (type(replay) is Rectifying) or _is_full(replay, site, streams.dtype)):
         replay = ()
-    path = kernel_path(site, context, streams, *write, *mixer)
-    with modes.counting_edits(), checkpointing.recomputing_only(streams):
+    rule = rule._replace(rectifies=True) if rectifies else rule
+    is_last = in_checkpoint and _ends_turn(site)
+    with modes.counting_edits(), checkpointing.saving(streams, write[0] if is_last else None):
         written, read, gates, statistics = eager_ops.write_read(
-            streams, write[0], write[1], mixer, replay, site.rule, path, *write[2:]
+            streams, write[0], write[1], mixer, replay, rule, path, *write[2:]
         )
+    if in_checkpoint and not is_last:
+        checkpointing.save_early(written)
     if (observer := context.tape.observer) is not None:
         observer.written(site, mixer, write[1], written, gates, statistics)
-    keeps = written.requires_grad and path not in eager_ops.ATEN and not in_checkpoint
-    return written, read, gates, (*(replay or [streams]), *write) if keeps else ()
+    if not written.requires_grad or path in eager_ops.ATEN or in_checkpoint:
+        return written, read, gates, ()
+    return written, read, gates, (Rectifying if rectifies else tuple)((*(replay or [streams]), *write))
+
+
+def _ends_turn(site: Site) -> bool:
+    """Whether it is the last site of its owner's call."""
+    later = plan_of(site.owner).slots[site.number + 1 :]  # type: ignore[union-attr]
+    return not later or later[0].turn != site.slot.turn
 
 
 def run(
@@ -84,7 +105,10 @@ def run(
     builder.mixers = list(ranks.whole_mixers(history.analysis.found.facts, [site], own).values())
     split, start = site.reading.split, None
     if site.opener is None:
-        builder.arrived, start, builder.replay = builder.arrive(split.skip.value)
+        arrived, start, builder.replay, builder.owes_relu = builder.arrive(split.skip.value)
+        if builder.owes_relu and split.skip.factors:
+            arrived, builder.owes_relu = arrived._replace(values=arrived.values.relu()), False
+        builder.arrived = arrived
     connection = Connection(
         split, None, None if site.opener is None else 1, early, 0, slot.axis, site.rule, site.tuning
     )
@@ -101,6 +125,7 @@ class _SiteBuilder(TapeBuilder, SiteBuilder):
 
     mixers: list[list[Tensor]]
     arrived: Streams | None = None
+    owes_relu = False
     replay: Sequence[Tensor] = ()  # the recompute block that the site continues, and then the one that it leaves
 
     def __init__(self, site: Site, history: Slice, context: Context, operands: list[Tensor], example: Tensor) -> None:
@@ -126,18 +151,40 @@ class _SiteBuilder(TapeBuilder, SiteBuilder):
         values, gates, branch = shards.shard_like(self.example, connection.axis, current.values, current.gates, branch)
         mixer, replay = self.mixers[connection.mixer], self.replay if current is self.arrived else ()
         written, read, gates, self.replay = write_read(
-            self.site, self.context, mixer, replay, values, branch, gates, *current.blend(branch)
+            self.site,
+            self.context,
+            mixer,
+            replay,
+            values,
+            branch,
+            gates,
+            *current.blend(branch),
+            rectifies=self.owes_relu,
         )
         return written, self._whole(read), gates
+
+    def packed(self, value: Tensor, axis: int, copy: bool) -> Tensor:
+        if self._rotates(value, axis):
+            return transposing.rotated(value, axis, axis + 1)
+        return super().packed(value, axis, copy)
+
+    def as_sum(self, read: Tensor, dtype: torch.dtype, axis: int, example: Tensor) -> Tensor:
+        if self._rotates(read, axis) and example.is_contiguous():
+            return transposing.rotated(read.to(example.dtype), axis, -1)
+        return super().as_sum(read, dtype, axis, example)
+
+    def _rotates(self, value: Tensor, axis: int) -> bool:
+        is_plain = axis != -1 and type(value) is Tensor and value.is_cpu and not is_transformed(self.context)
+        return is_plain and value.numel() >= transposing.LEAST_ELEMENTS and value.is_contiguous()
 
     def _whole(self, shard: Tensor) -> Tensor:
         is_plain = tensors.placement(self.example) is None
         return shard if is_plain else shards.from_shard(shard, self.example, self.site.slot.axis, ())
 
 
-def _block_length(site: Site, dtype: torch.dtype) -> int:
+def _is_full(replay: Sequence[Tensor], site: Site, dtype: torch.dtype) -> bool:
     lengths, slot = site.root.forward_pass.chain_lengths, site.slot
     if not lengths:
         lengths |= collections.Counter(item.chain for _, plan in scope.members(site.root.module) for item in plan.slots)
     run = cost.Run(lengths.get(slot.chain, 1), site.rule, slot.width, dtype.itemsize)
-    return cost.block_lengths(run, site.tuning.recompute)[0]
+    return len(ops.each_write(replay[1:])) >= cost.block_lengths(run, site.tuning.recompute)[0]

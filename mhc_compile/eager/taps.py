@@ -46,20 +46,31 @@ def _sum(streams: Tensor, axis: int, dtype: torch.dtype) -> Tensor:
     return streams.sum(-2).movedim(-1, axis).to(dtype)
 
 
+def is_idle(state: StreamState, hidden: Tensor | None, watched: bool) -> bool:
+    """Whether nobody could see the hidden state's gradient."""
+    if hidden is None or not hidden.requires_grad:
+        return True
+    if not torch.is_grad_enabled() or modes.is_transformed() or tensors.placement(hidden) is not None:
+        return True
+    if state.edge is None:
+        return False
+    return state.edge[0] is None or not (watched or state.watched or _has_custom_node(state.edge[0], hidden))
+
+
+def _has_custom_node(maker: Any, hidden: Tensor) -> bool:
+    return hidden.grad_fn is not maker and tensors.is_custom(hidden.grad_fn)
+
+
 def continued(state: StreamState, hidden: Tensor | None, watched: bool) -> tuple[Tensor, Tensor]:
     """The streams and gates for whatever continues them. ``hidden`` is their read, unless that has gone or changed."""
     pair = state.streams, state.gates
-    if hidden is None or not hidden.requires_grad:
-        return pair
-    if not torch.is_grad_enabled() or modes.is_transformed() or tensors.placement(hidden) is not None:
+    if hidden is None or is_idle(state, hidden, watched):
         return pair
     if state.edge is None:  # it was made a leaf, to have its gradient
         state.watched = True
         return _Tap.apply(hidden, *pair, (state.at.axis, {}, False))
-    (maker, index), node = state.edge, hidden.grad_fn
-    is_custom = node is not maker and tensors.is_custom(node)
-    if maker is None or not (watched or state.watched or is_custom):
-        return pair
+    maker: Any = state.edge[0]
+    index, node, is_custom = state.edge[1], hidden.grad_fn, _has_custom_node(maker, hidden)
     state.watched, passed = True, dict[int, _Passed]()
 
     def subtract(gradients: tuple[Any, ...]) -> tuple[Any, ...] | None:
@@ -100,20 +111,24 @@ def watch_kept_states(tape: Tape) -> None:
         if state and not state.watched and state.streams_edge[0] is not None and (hidden := entry.tensor()) is not None:
             node: Any = state.streams_edge[0]
             index = state.streams_edge[1]
-            node.register_prehook(functools.partial(_complete, weakref.ref(hidden), index, state.at.axis))
+            node.register_prehook(
+                functools.partial(_complete, weakref.ref(hidden), index, state.at.axis, state.owes_relu)
+            )
 
 
-def _complete(reference: weakref.ref[Tensor], index: int, axis: int, gradients: tuple[Tensor | None, ...]) -> None:
+def _complete(
+    reference: weakref.ref[Tensor], index: int, axis: int, is_masked: bool, gradients: tuple[Tensor | None, ...]
+) -> None:
     hidden, streams = reference(), gradients[index]
     if hidden is None or streams is None or tensors.placement(hidden) is not None:
         return
-    if hidden.retains_grad:
+    if hidden.retains_grad and not is_masked:
         total = _sum(streams, axis, hidden.dtype)
         hidden.grad = total if hidden.grad is None else hidden.grad + total
-    if tensors.has_hooks(hidden):
+    if tensors.has_hooks(hidden) or (hidden.retains_grad and is_masked):
         warnings.warn(
-            "A hook was put on a hidden state after the forward pass, so it sees only the part of the gradient that "
-            "does not go through the mHC streams. Register it during the pass, or use retain_grad().",
+            "A hidden state's gradient was asked for after the forward pass, so it lacks the part that goes through "
+            "the mHC streams. Register the hook, or call retain_grad(), during the pass.",
             MHCWarning,
             stacklevel=1,
         )

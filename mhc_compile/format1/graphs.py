@@ -25,7 +25,8 @@ class EarlyRead(NamedTuple):
         site, fork, axis = self.candidate, self.candidate.forked, self._axis(connection)
         assert connection.opening is not None
         example, device = nodes.example(site.add), nodes.device(fork)
-        values = rewriter.copies_of(fork, rewriter.value(fork), axis, connection, example)
+        start = rewriter.opening(fork, rewriter.value(fork), axis, connection, example)
+        values = streams.copies(start, len(nodes.shape(fork)), connection.rule.streams)
         read, rewriter.early_gates[site.add] = rewriter.read(values, connection.opening, connection)
         read = read if device == example.device else read.to(device)
         seen = {fork: streams.like(read, connection.stream_dtype(example), axis, nodes.example(fork)).node}

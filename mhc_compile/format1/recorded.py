@@ -179,7 +179,7 @@ def _read(site: Site, hidden: Tensor, axis: int, context: Context, first: bool) 
     mixer = sites.parameters(site.opener, site, hidden.device)
     path = sites.kernel_path(site, context, start, *mixer)
     read, gates, statistics = eager_ops.read(
-        streams.copies(start, hidden.ndim, site.rule.streams), mixer, site.rule, path
+        streams.copies(start.contiguous(), hidden.ndim, site.rule.streams), mixer, site.rule, path
     )
     if first and context.tape.observer is not None:
         context.tape.observer.opened(site, mixer, gates, statistics)

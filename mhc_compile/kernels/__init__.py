@@ -57,6 +57,10 @@ def folds_norm(path: str, rule: Rule, width: int) -> bool:
     return path == "cpp" or (path in ("auto", "triton") and fits)
 
 
+def folds_relu(path: str) -> bool:
+    return path == "cpp"
+
+
 def compacts(path: str, rule: Rule, dtype: torch.dtype, branch_dtype: torch.dtype) -> bool:
     """Whether the backward should keep its streams in bfloat16. They enter products that autocast would round to it."""
     under_autocast = (dtype, branch_dtype) == (torch.float32, torch.bfloat16)

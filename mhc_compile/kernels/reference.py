@@ -6,7 +6,7 @@ every tensor is contiguous, except that the streams may have stride 0 along thei
 opens on n copies of one tensor. A branch output has the streams' dtype, or is 16 bits wide beside
 float32 streams. A blend's factor has the coefficient dtype and its shift the streams'. A mixer has any floating dtype.
 So have the gain and offset of a norm, which are ``affine``. Results are new contiguous tensors, never views.
-``kernels.folds_norm`` and ``kernels.compacts`` say which paths take a rule with a norm, or with compact streams.
+``mhc_compile.kernels`` says which paths take a rule with a norm, a ReLU or compact streams.
 """
 
 import functools
@@ -58,7 +58,9 @@ def forward(
     kept = [definition.compact(streams)] if rule.compact else []
     with definition.without_autocast(streams.device):
         if branch is not None and gates is not None:
-            streams = written = call(_write, streams, branch, gates, *(blend or ()))[0]
+            streams = written = call(
+                _write, streams.relu() if rule.rectifies else streams, branch, gates, *(blend or ())
+            )[0]
         dtype = definition.coefficient_dtype(streams.dtype)
         statistics = (
             call(_project, streams, weight)[0]
@@ -108,7 +110,8 @@ def backward(
     with definition.without_autocast(base.device), saved_tensors.unhooked():
         before = after = base = definition.restored(base) if rule.compact else base
         for branch, gate, blend in itertools.zip_longest(branches, gates, blends):
-            before, (after,) = after, call(_write, after, branch, gate, *(blend or ()))
+            before = after.relu() if rule.rectifies else after
+            (after,) = call(_write, before, branch, gate, *(blend or ()))
         used, d_affine = gates[-1] if gates else None, []
         statistics = statistics[..., : rule.rows + 1]
         if rule.norm:
@@ -127,6 +130,7 @@ def backward(
         d_streams, d_branch, d_gate, *d_blend = call(
             _write_gradients, before, branch, gate, d_after, rule, *(blend or ())
         )
+        d_streams = d_streams.masked_fill(before <= 0, 0) if rule.rectifies else d_streams
         d_gate = torch.cat([d_gate, d_pre], -1) if rule.single_pass else d_gate
         return d_streams, d_branch, d_gate, d_weight, d_bias, d_scale, *d_blend, *d_affine
 

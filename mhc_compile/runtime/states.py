@@ -52,11 +52,16 @@ class ChainPosition(NamedTuple):
         return self if unchanged else self._replace(axis=axes[self.axis], kinds=self.kinds | kinds)
 
 
+class Rectifying(tuple[Tensor, ...]):
+    """A replay list whose writes each start with a ReLU."""
+
+
 class StreamState:
     """The streams and gates behind one tensor. For a DTensor they are this rank's."""
 
     watched = False  # a hook has seen the tensor
     left_graph = False  # a graph made them, and has filed them
+    owes_relu = False  # the tensor has passed one, which the next write can apply to the streams
     pinned = False  # a checkpoint's recomputation will need the streams
 
     def __init__(
@@ -72,6 +77,10 @@ class StreamState:
 
     @property
     def streams(self) -> Tensor:
+        return self.written.relu() if self.owes_relu else self.written
+
+    @property
+    def written(self) -> Tensor:
         """They are rebuilt if a second site continues them."""
         if self._streams is not None:
             return self._streams
@@ -80,7 +89,7 @@ class StreamState:
         writes = [item.reshape(*tokens, item.shape[-1]) if item.ndim else item for item in writes]
         with definition.without_autocast(streams.device):
             for write in ops.each_write(writes):
-                streams = definition.write(streams, *write)
+                streams = definition.write(streams.relu() if type(self.replay) is Rectifying else streams, *write)
         return streams
 
     def take(self) -> None:

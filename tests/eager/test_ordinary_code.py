@@ -116,6 +116,29 @@ def test_gradients_asked_for_after_the_forward():
         output.sum().backward()
 
 
+def products(run):
+    """How many matrix products a step finishes."""
+    with torch.profiler.profile() as profile:
+        run(X).sum().backward()
+    started = (event for event in profile.events() if event.name in ("aten::mm", "aten::addmm"))
+    return sum(any(child.name == "aten::resolve_conj" for child in event.cpu_children) for event in started)
+
+
+def test_a_checkpoint_recomputes_no_more_products_than_the_plain_model():
+    net = mixed(Net(reentrant=False))
+    assert products(net) == products(Net(reentrant=False)) > products(Net())
+    assert_by_hand(net, net)
+
+
+def test_an_edit_of_the_branch_output_that_a_checkpoint_keeps_is_noticed():
+    net, kept = mixed(Net(reentrant=False)), []
+    net.blocks[0].mlp.dropout.forward = lambda output: kept.append(output) or output
+    output = net(X)
+    kept[0].detach().zero_()
+    with pytest.raises(RuntimeError, match="modified in place"):
+        output.sum().backward()
+
+
 def test_nested_tensors_are_refused():
     with pytest.raises(MHCError, match="nested tensors"):
         mixed()(torch.nested.nested_tensor([X[0], X[1, :3]], layout=torch.jagged))

@@ -49,7 +49,7 @@ def _form(rule: Rule, shape: torch.Size, dtype: torch.dtype, branch_dtype: torch
         dense(torch.float32, *tokens, size) for size in (rule.gates, rule.next_gates, rule.statistics)
     )
     return _Form(
-        kernels := library.load(rule.unfolded, dtype, branch_dtype),
+        kernels := library.load(rule.unfolded._replace(rectifies=rule.rectifies), dtype, branch_dtype),
         kernels.gate_code + library.norm_of(rule, dtype),
         set(mixer) != {torch.float32},
         math.prod(tokens),

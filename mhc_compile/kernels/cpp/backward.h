@@ -43,7 +43,7 @@ struct BackwardCall {
   int64_t threads, write_count;
 
   const Write& saved(int64_t k) const { return ((const Write*)(this + 1))[k]; }
-  bool needs_before() const { return MIXES || d_shift; }
+  bool needs_before() const { return MIXES || RECTIFIES || d_shift; }
 };
 
 typedef float Column __attribute__((vector_size(N <= 4 ? 16 : N <= 8 ? 32 : 64)));  // of a mixing matrix
@@ -269,8 +269,10 @@ class Backward {
   template <bool MATRIX, class T>
   NOINLINE void replay(float* out, Place place, const T* streams, int64_t stride, Writes writes) {
     int64_t out_stride = place.stride;
+    bool is_input = out == place.before;
     write<MATRIX>(streams, stride, writes, place.columns.size(), [&](int i, int64_t column, auto, Vec x) INLINE_LAMBDA {
-      store(out + i * out_stride + column, rounded_again(x, Stream{}));
+      x = rounded_again(x, Stream{});
+      store(out + i * out_stride + column, is_input ? rectified(x) : x);
     });
   }
 
@@ -292,10 +294,11 @@ class Backward {
   }
 
   // Fills a place and, with DOTS, d_pre.
-  // Float32 writes compose. 16-bit writes are replayed one by one, to round where the forward did.
+  // Float32 writes compose, unless a ReLU lies between them.
+  // 16-bit writes are replayed one by one, to round where the forward did.
   template <bool DOTS>
   NOINLINE void rebuild_token(int64_t token, int t, Place place) {
-    constexpr bool COMPOSES = sizeof(Stream) == sizeof(float);
+    constexpr bool COMPOSES = sizeof(Stream) == sizeof(float) && !RECTIFIES;
     int64_t column = place.columns.begin, base_stride = call.base.stream_stride, last = call.write_count - 1;
     const Stream* base = call.base.token(token) + column;
     float res[N * N], *streams = place.before ? place.before : place.after;
@@ -398,6 +401,9 @@ class Backward {
     along<DOTS_FIT ? 1 : STEP>(size, uncached, [&](int64_t column, auto step) INLINE_LAMBDA {
       constexpr int U = decltype(step)::VECTORS;
       Vec d[N][U];
+      auto passed = [&](int j, int u, Vec gradient) INLINE_LAMBDA {
+        return RECTIFIES ? where(load(streams + j * stride + column + u * LANES) <= 0.0f, Vec{}, gradient) : gradient;
+      };
       for (int64_t k = 0; !ROWS && k < call.write_count; k++)
         __builtin_prefetch(call.saved(k).branch + (token + 1) * width + column);
       UNROLL for (int i = 0; i < N; i++) {
@@ -405,7 +411,7 @@ class Backward {
           d[i][u] = complete(i, column + u * LANES, step);
           d_post[i] += d[i][u] * step.get(branch + column + u * LANES);
           if (keeps_d) store(d_after + i * stride + column + u * LANES, d[i][u]);
-          else if (!MIXES) step.put(d_streams + i * width + column + u * LANES, d[i][u]);
+          else if (!MIXES) step.put(d_streams + i * width + column + u * LANES, passed(i, u, d[i][u]));
         }
       }
       if constexpr (DOTS_FIT)
@@ -413,16 +419,16 @@ class Backward {
           Vec x = load(streams + j * stride + column);
           UNROLL for (int i = 0; i < N; i++) d_res[i][j] += d[i][0] * x;
         }
-      auto put_sum = [&](auto* row, const float* factors, int factor_stride) INLINE_LAMBDA {
+      auto put_sum = [&](auto* row, const float* factors, int factor_stride, int j = -1) INLINE_LAMBDA {
         Vec out[U] = {};
         UNROLL for (int i = 0; i < N; i++) {
           UNROLL for (int u = 0; u < U; u++) out[u] += factors[i * factor_stride] * d[i][u];
         }
-        UNROLL for (int u = 0; u < U; u++) step.put(row + column + u * LANES, out[u]);
+        UNROLL for (int u = 0; u < U; u++) step.put(row + column + u * LANES, j < 0 ? out[u] : passed(j, u, out[u]));
       };
       put_sum(d_branch, gates, 1);
       if constexpr (MIXES)
-        UNROLL_STREAMS for (int j = 0; j < N; j++) put_sum(d_streams + j * width, res + j, N);
+        UNROLL_STREAMS for (int j = 0; j < N; j++) put_sum(d_streams + j * width, res + j, N, j);
     });
     UNROLL for (int i = 0; i < N; i++) d_gates[i] = d_post[i];
     if constexpr (DOTS_FIT) {
@@ -505,7 +511,8 @@ inline bool backward(const BackwardCall& call) {
   for (int k = 0; k < 2 && call.d_affine[k]; k++)
     along<1>(width, false, [&](int64_t column, auto step) {
       Vec total = {};
-      for (int part = 0; part < parts; part++) total += load(workers[part].d_affine + k * round_up(width, LANES) + column);
+      int64_t at = k * round_up(width, LANES) + column;
+      for (int part = 0; part < parts; part++) total += load(workers[part].d_affine + at);
       step.put(call.d_affine[k] + column, total);
     });
   if (call.d_factor) *call.d_factor = workers[0].d_factor;

@@ -50,7 +50,7 @@ def flags(rule: Rule, dtype: torch.dtype, branch_dtype: torch.dtype, capability:
     """Those of the kernels. Rules with the same sizes share them, whatever their gates."""
     macros: dict[str, object] = {"STREAMS": rule.streams, "ROWS": rule.rows, "MIXES": int(rule.entries > 0)}
     macros |= {"SOFTMAX_SIZE": programs.of(rule).softmax_size, "SINGLE_PASS": int(rule.single_pass)}
-    macros |= {"STREAM_DTYPE": dtype, "BRANCH_DTYPE": branch_dtype}
+    macros |= {"RECTIFIES": int(rule.rectifies), "STREAM_DTYPE": dtype, "BRANCH_DTYPE": branch_dtype}
     defines = [f"-DMHC_{name}={str(value).removeprefix('torch.')}" for name, value in macros.items()]
     return [*vector_flags(capability), *defines]
 

@@ -4,6 +4,7 @@
 //   pre, gates = coefficients(raw, mean(X'²))        u = Σᵢ preᵢ·X'ᵢ
 //
 // A single-pass read takes its pre from the gates of the write instead. A norm follows norm.h.
+// With RECTIFIES, max(Xⱼ, 0) stands in for Xⱼ.
 // With a blend, factor·Xⱼ + shift stands in for Xⱼ, which moves C more values a token.
 // Shapes: X and X' [T, N, C]; y, shift and u [T, C]; gates [T, GATES]; weight [ROWS, N·C];
 // statistics [T, ROWS + 1]. Without rows, all tokens have the same coefficients, and the statistics are pre.

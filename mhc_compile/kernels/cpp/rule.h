@@ -4,7 +4,7 @@
 #include "vectors.h"
 
 constexpr int N = MHC_STREAMS, ROWS = MHC_ROWS;
-constexpr bool MIXES = MHC_MIXES, SINGLE_PASS = MHC_SINGLE_PASS;
+constexpr bool MIXES = MHC_MIXES, SINGLE_PASS = MHC_SINGLE_PASS, RECTIFIES = MHC_RECTIFIES;
 typedef MHC_STREAM_DTYPE Stream;
 typedef MHC_BRANCH_DTYPE Branch;
 

@@ -111,7 +111,8 @@ class Prefetcher {
     if (!data || !rows.size() || size == CAPACITY) return;
     bool is_whole = columns.size() == width;
     int64_t pieces = is_whole ? 1 : rows.size(), length = rows.size() * columns.size() * sizeof(T) / pieces;
-    spans[size++] = {(const char*)(data + rows.begin * width + columns.begin), length, width * (int64_t)sizeof(T), pieces};
+    const T* first = data + rows.begin * width + columns.begin;
+    spans[size++] = {(const char*)first, length, width * (int64_t)sizeof(T), pieces};
     bytes += pieces * (length + (is_whole ? 0 : length / 4));  // a piece's last turn may overshoot
   }
   template <class T>

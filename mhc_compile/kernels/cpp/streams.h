@@ -110,23 +110,27 @@ struct TokenWrite {
   Writes writes() const { return {gates + N, gates, &branch, 1, shares, &shift, shift != nullptr, factor}; }
 };
 
+// The streams as a write takes them. A NaN stays one.
+INLINE Vec rectified(Vec x) { return RECTIFIES ? where(x < 0.0f, Vec{}, x) : x; }
+
 template <bool MATRIX, bool BLENDS, class T, class Sink>
 INLINE void write_columns(const T* streams, int64_t stride, Writes writes, int64_t width, Sink sink) {
   along<STEP>(width, false, [&](int64_t column, auto step) INLINE_LAMBDA {
     constexpr int U = decltype(step)::VECTORS;
     Vec out[N][U] = {};
-    auto add = [&](const auto* row, const float* factors, int factor_stride) INLINE_LAMBDA {
+    auto add = [&](const auto* row, const float* factors, int factor_stride, bool is_stream = false) INLINE_LAMBDA {
       Vec in[U];
       UNROLL for (int u = 0; u < U; u++) in[u] = step.get(row + column + u * LANES);
+      UNROLL for (int u = 0; u < U; u++) in[u] = is_stream ? rectified(in[u]) : in[u];
       UNROLL for (int i = 0; i < N; i++) {
         UNROLL for (int u = 0; u < U; u++) out[i][u] += factors[i * factor_stride] * in[u];
       }
     };
     if constexpr (MATRIX) {
-      UNROLL_STREAMS for (int j = 0; j < N; j++) add(streams + j * stride, writes.res + j, N);
+      UNROLL_STREAMS for (int j = 0; j < N; j++) add(streams + j * stride, writes.res + j, N, true);
     } else {
       UNROLL for (int i = 0; i < N; i++) {
-        UNROLL for (int u = 0; u < U; u++) out[i][u] = step.get(streams + i * stride + column + u * LANES);
+        UNROLL for (int u = 0; u < U; u++) out[i][u] = rectified(step.get(streams + i * stride + column + u * LANES));
       }
     }
     if constexpr (BLENDS) {
