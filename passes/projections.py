@@ -4,6 +4,7 @@ The walk goes forward from the streams. A product with a weight and a sum of squ
 the norm is applied. Each later op on those and on parameters is traced, until one comes that the generator lacks.
 """
 
+import functools
 import heapq
 import math
 from typing import Any, NamedTuple
@@ -12,9 +13,10 @@ import numpy as np
 import torch
 from torch import fx
 
-from mhc_compile.compat import modes, tensors
+from mhc_compile.compat import functions, modes, tensors
 from mhc_compile.gates import builder as building
 from mhc_compile.gates.builder import Builder
+from mhc_compile.gates.functions import has_true_backward
 from mhc_compile.gates.program import Unsupported
 from mhc_compile.gates.tracing import Opaque, Small, Tracer
 from mhc_compile.passes import nodes, wide
@@ -154,7 +156,10 @@ class Traced:
         if is_copy(node):
             source = self._argument(node.all_input_nodes[0], node)
             return Small.of(source.elements, source.factors, sizes(node))
-        if not op(node) or (nodes.is_tensor(node) and nodes.device(node) != nodes.device(self.streams.node)):
+        is_function = functions.is_applied(node.target)
+        if not (op(node) or is_function) or (
+            nodes.is_tensor(node) and nodes.device(node) != nodes.device(self.streams.node)
+        ):
             raise Unsupported(str(getattr(node.target, "__name__", node.target)))
         args: Any
         args, kwargs = fx.map_arg((node.args, node.kwargs), lambda item: self._argument(item, node))
@@ -162,6 +167,7 @@ class Traced:
             found = args[0][args[1]]
         else:
             function = getattr(torch.Tensor, node.target) if isinstance(node.target, str) else node.target
+            function = _forward_of(function, args) if is_function else function
             try:
                 with modes.without_others():
                     found = self._tracer.run(function, *args, **kwargs)
@@ -319,3 +325,11 @@ class Traced:
         weight = nodes.argument(node, "weight", None, 2) if is_rms else None
         gain = _Factors() if weight is None else self._factors(elements.operand(ref, weight), elements)
         return _Factors(small=(inverse,), power=1).times(gain)
+
+
+def _forward_of(apply: Any, args: Any) -> Any:
+    """A Function whose backward only recomputes its forward for autograd can be taken for that forward."""
+    function = getattr(apply, "recomputing", None)
+    if function is None or not has_true_backward(function, args):
+        raise Unsupported(FUNCTION)
+    return functools.partial(function.forward, torch.autograd.function.FunctionCtx())

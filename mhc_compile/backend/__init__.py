@@ -12,7 +12,7 @@ from torch import fx, nn
 
 from mhc_compile import entry
 from mhc_compile.backend.compilation import Compilation, Compiler
-from mhc_compile.compat import dynamo, frames, inductor, modes, patches
+from mhc_compile.compat import dynamo, frames, functions, inductor, modes, patches
 from mhc_compile.eager import discovery
 from mhc_compile.eager.runner import RUNNER
 from mhc_compile.errors import MHCError, MHCWarning
@@ -89,12 +89,17 @@ def _before(other: Compiler) -> Compiler:
     return lambda module, examples: Compilation(module, examples, other)
 
 
+def _has_own_streams() -> bool:
+    """Whether the running call is that of a model with hand-written mHC, under this backend."""
+    context = contexts.current()
+    return context.options is not None and any(scope.searched.get(call.module) for call in context.call.path)  # type: ignore[arg-type]
+
+
 def _warn_unless_found(compilation: Compilation) -> None:
     """A later graph may still have sites, so the verdict waits until the outermost call returns."""
     context = contexts.current()
     outside, path = context.call.outside, context.call.path
-    has_own_streams = any(scope.searched.get(call.module) for call in path)  # type: ignore[arg-type]
-    if context.tape.observer is None and not frames.in_backward() and not outside.warns and not has_own_streams:
+    if context.tape.observer is None and not frames.in_backward() and not outside.warns and not _has_own_streams():
         outside.warns = True
         subject = path[0].module if path else compilation.captured.code
         weakref.finalize(outside, _warn, vars(outside), subject).atexit = False
@@ -117,4 +122,5 @@ patches.before_other_backends(backend, _before)
 patches.trace_past_our_mode()
 patches.trace_checkpoints_with_side_effects((backend, without_compiler))
 patches.trace_past_profiler_ranges((backend, without_compiler))
+functions.keep_in_graphs(_has_own_streams)
 inductor.split_after_rewrite(lambda compiler: dynamo.innermost(compiler) is backend)

@@ -11,7 +11,7 @@ from torch._dynamo.exc import TorchRuntimeError
 from torch._dynamo.symbolic_convert import graph_break_log
 from torch._subclasses import fake_tensor
 
-from mhc_compile.compat import modules
+from mhc_compile.compat import functions, modules
 
 _BREAK = re.compile(r"in user code at ([^\n]+:\d+)\n.*?^(?:Graph Break Reason: )?([^\n]+)\n +Explanation:", re.S | re.M)
 
@@ -25,6 +25,8 @@ def graph_breaks() -> Iterator[list[str]]:
     def listen(record: logging.LogRecord) -> bool:
         if found := _BREAK.search(record.getMessage()):
             heard.append(f"{found[1]}: {found[2]}")
+        elif record.getMessage() == functions.MENDED and heard and heard[-1].endswith("autograd.Function"):
+            heard[:] = [cause for cause in heard if cause != heard[-1]]
         return record.levelno >= shown
 
     graph_break_log.addFilter(listen)

@@ -1,6 +1,7 @@
 """A Python function of one token's tensors as a program."""
 
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -40,3 +41,33 @@ def trace(
             raise Unsupported(layouts.MIXES_TOKENS)
         outputs[name] = (layouts.for_one_token(result.elements, 0, (tokens,)) if is_shared else result.elements)[0]
     return builder.finish(outputs)
+
+
+def has_true_backward(function: Any, args: Sequence[Any]) -> bool:
+    """Whether an ``autograd.Function`` gives its forward's derivative, on random values and gradients of many sizes."""
+    return "no_grad" not in function.forward.__code__.co_names and in_isolation(_agrees, function, args)
+
+
+def _sample_shape(small: Small) -> list[int]:
+    return [layouts.own_size(axis) * (TOKENS if layouts.has_tokens(axis) else 1) for axis in small.axes]
+
+
+def _agrees(function: Any, args: Sequence[Any]) -> bool:
+    generator = torch.Generator().manual_seed(0)
+
+    def draw(shape: Sequence[int], size: float) -> torch.Tensor:
+        return size * torch.randn(shape, generator=generator, dtype=torch.float64, device="cpu")
+
+    for spread, size in itertools.product((0.1, 1.0, 10.0), (1e-8, 1.0, 1e8)):
+        given = [
+            draw(_sample_shape(item), spread).requires_grad_() if isinstance(item, Small) else item for item in args
+        ]
+        leaves = [item for item in given if isinstance(item, torch.Tensor)]
+        try:
+            results = function.apply(*given), function.forward(torch.autograd.function.FunctionCtx(), *given)
+            seed = draw(results[0].shape, size)
+            own, true = (torch.autograd.grad(result, leaves, seed) for result in results)
+            torch.testing.assert_close(own, true, rtol=1e-6, atol=1e-7 * size)
+        except Exception:  # it is not even of the usual form
+            return False
+    return True

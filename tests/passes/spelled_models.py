@@ -73,6 +73,33 @@ class Doubling(torch.autograd.Function):
         return 2 * gradient
 
 
+class Recomputed(torch.autograd.Function):
+    """It has a constant on its class, and a backward that runs autograd, and may clip the result."""
+
+    floor, limit = 0.3, float("inf")
+
+    @staticmethod
+    def normalised(matrix, rounds):
+        for _ in range(rounds):
+            matrix = matrix / matrix.sum(-1, keepdim=True).clamp(min=Recomputed.floor)
+            matrix = matrix / matrix.sum(-2, keepdim=True).clamp(min=Recomputed.floor)
+        return matrix
+
+    @staticmethod
+    def forward(ctx, logits, rounds):
+        ctx.rounds = rounds
+        ctx.save_for_backward(start := logits.exp())
+        return Recomputed.normalised(start, rounds)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        (start,) = ctx.saved_tensors
+        with torch.enable_grad():
+            leaf = start.detach().requires_grad_()
+            (found,) = torch.autograd.grad(Recomputed.normalised(leaf, ctx.rounds), leaf, gradient)
+        return (start * found).clamp(-Recomputed.limit, Recomputed.limit), None
+
+
 class Connection(nn.Module):
     def __init__(self, how):
         super().__init__()

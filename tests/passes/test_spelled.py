@@ -19,6 +19,7 @@ from tests.passes.spelled_models import (
     Arranged,
     ByHand,
     Doubling,
+    Recomputed,
     from_transformers,
     in_logs,
     with_floors,
@@ -117,6 +118,29 @@ def test_an_autograd_function_keeps_its_own_backward(calls):
         warnings.simplefilter("error", mhc_compile.MHCWarning)
         assert_unchanged(model, compiled(model))
     assert [(rule.rows, wrote) for rule, wrote in calls] == [(15, False), (15, True), (0, True)]
+
+
+def test_a_function_that_is_allowed_in_the_graph_keeps_its_own_backward():
+    class Allowed(Doubling):
+        pass
+
+    model = ByHand(depth=2, matrix=torch.compiler.allow_in_graph(Allowed).apply)
+    assert_unchanged(model, compiled(model))
+
+
+@pytest.mark.inductor
+def test_a_function_whose_backward_calls_autograd_breaks_no_graph(calls, monkeypatch):
+    model = ByHand(depth=2, matrix=lambda logits: Recomputed.apply(logits, 2))
+    run = compiled(model)
+    assert_unchanged(model, run)
+    assert [(rule.rows, wrote) for rule, wrote in calls] == [(15, False), (15, True), (0, True)]
+    assert calls[0][0].next_gates == 3 + 9
+    for name, value in (("floor", 2.0), ("limit", 0.01)):
+        monkeypatch.setattr(Recomputed, name, value)
+        assert_unchanged(model, run)
+    assert calls[3][0] != calls[0][0] != calls[6][0]
+    report = mhc_compile.explain(model, (inputs(),))
+    assert len(report.graphs) == 1 and not report.breaks
 
 
 @pytest.mark.parametrize("path", ["reference", "triton"])
