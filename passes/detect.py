@@ -104,12 +104,12 @@ def detect(graph: fx.Graph, planned: bool = False) -> Detection:
                 add, f"it writes into the model's own {count} streams, and stays unfused, because {cause}"
             )
     splits = {} if planned else {add: site.split for add, site in detector.sites.items()}
-    for listed in widened.listed_streams(splits, facts):
+    adds = [node for node in graph.nodes if readings.is_add(node)]
+    for listed in (*widened.listed_streams(splits, facts), *widened.mixed_lists(() if planned else graph.nodes, facts)):
         reason = (
             f"it writes into the model's own {len(listed)} streams, and stays unfused, because they are not one tensor"
         )
         own.missed.setdefault(listed[0], reason)
-    adds = [node for node in graph.nodes if readings.is_add(node)]
     return Detection(graph, facts, detector.trunk, detector.sites, skipped, own, adds)
 
 

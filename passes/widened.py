@@ -50,6 +50,45 @@ def listed_streams(sites: Mapping[fx.Node, Split], facts: Facts) -> Iterator[lis
     return (list(adds.values()) for adds in groups.values() if len(set(adds.values())) > 1)
 
 
+def mixed_lists(graph: Iterable[fx.Node], facts: Facts) -> Iterator[list[fx.Node]]:
+    """The n sums that each weigh the same n + 1 tensors, of which one is a layer's: ``Σⱼ resᵢⱼ·Xⱼ + postᵢ·y``."""
+    weighed: dict[fx.Node, frozenset[fx.Node]] = {}  # by each sum that has only such terms
+
+    def of(item: object) -> frozenset[fx.Node] | None:
+        if not nodes.is_float(item):
+            return frozenset() if item == 0 else None  # as sum() starts
+        assert isinstance(item, fx.Node)
+        if nodes.name(item) != "mul" or len(operands := [*filter(nodes.is_float, item.all_input_nodes)]) != 2:
+            return weighed.get(item)
+        gate, tensor = sorted(operands, key=nodes.elements)
+        return frozenset([tensor]) if nodes.shape(gate)[-1:] in ((), (1,)) and tensor not in facts.static else None
+
+    groups: dict[frozenset[fx.Node], list[fx.Node]] = {}
+    for add in graph:
+        parts = [of(term.value) for term in sums.terms(add)]
+        if (
+            parts
+            and None not in parts
+            and len(found := frozenset[fx.Node]().union(*filter(None, parts))) <= MAX_STREAMS + 1
+        ):
+            weighed[add] = found
+            groups.setdefault(found, []).append(add)
+    for found, group in groups.items():
+        if len(group) == len(found) - 1 >= 2 and _is_branch_of(max(found, key=facts.order.__getitem__), found, facts):
+            yield group
+
+
+def _is_branch_of(output: fx.Node, tensors: frozenset[fx.Node], facts: Facts) -> bool:
+    """Whether the newest of the tensors comes from all the others, through a layer."""
+    oldest, pending = min(map(facts.order.__getitem__, tensors)), [output]
+    seen = {output}
+    for node in pending:
+        earlier = [] if node in tensors and node is not output else facts.inputs[node]
+        pending += (new := [item for item in earlier if item not in seen and facts.order[item] >= oldest])
+        seen.update(new)
+    return tensors <= seen and any(node in facts.layers for node in seen - (tensors - {output}))
+
+
 def _outer(product: fx.Node, gates: fx.Node, output: fx.Node, facts: Facts) -> int | None:
     total, size = nodes.elements(product), nodes.elements(output)
     count, channels = total // (size or 1), total // (nodes.elements(gates) or 1)

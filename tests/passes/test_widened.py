@@ -56,6 +56,20 @@ def test_streams_in_a_list(static):
     assert not list(mhc_compile.named_parameters(model))
 
 
+def test_streams_in_a_list_that_a_matrix_mixes():
+    class Listed(Gated):
+        def forward(self, streams):
+            gates = self.gates(torch.cat(streams, -1)).sigmoid()
+            output, matrix = self.branch(torch.stack(streams).mean(0)), gates[..., None] * gates[..., None, :]
+            mixed = [sum(matrix[..., i, j, None] * stream for j, stream in enumerate(streams)) for i in range(N)]
+            return [stream + gates[..., index, None] * output for index, stream in enumerate(mixed)]
+
+    model = nn.Sequential(Listed(None, False), Listed(None, False))
+    with pytest.warns(MHCWarning, match=f"already widens its residual.*{N} streams.*not one tensor"):
+        mhc_compile.prepare(model, ([*torch.randn(N, 2, 5, WIDTH)],))
+    assert not list(mhc_compile.named_parameters(model))
+
+
 def test_two_trunks_that_share_a_gate_are_ordinary():
     class Joint(Gated):
         def forward(self, trunks):
