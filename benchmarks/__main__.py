@@ -20,6 +20,7 @@ def main(
     toy: Annotated[bool, typer.Option("--toy", help="Run at tiny sizes on the CPU, to check the code.")] = False,
     device: Annotated[str | None, typer.Option(help="cpu or cuda; by default cuda, where there is one.")] = None,
     patience: Annotated[float, typer.Option(min=0, help="A factor on the number of timed rounds.")] = 1.0,
+    processes: Annotated[int, typer.Option(min=1, help="Run each row in so many, and keep the medians.")] = 1,
     output: Annotated[Path | None, typer.Option(help="By default results/cpu, results/cuda or results/toy.")] = None,
     show: Annotated[bool, typer.Option("--show", help="Run nothing: print and plot the stored results.")] = False,
 ) -> None:
@@ -39,7 +40,9 @@ def main(
     for name in () if show else chosen:
         typer.echo(f"Running {name}", err=True)
         try:
-            record = rows.run(name, setting, folder)
+            record = (
+                rows.run(name, setting, folder) if processes == 1 else rows.run_apart(name, setting, folder, processes)
+            )
         except Exception:
             traceback.print_exc()
             failed.append(name)

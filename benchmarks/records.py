@@ -1,5 +1,7 @@
 """What a benchmark gives, as it is stored in JSON."""
 
+import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -44,3 +46,13 @@ class Result:
 
 def percent_over(times: np.ndarray, baseline: np.ndarray) -> np.ndarray:
     return 100 * (times / baseline - 1)
+
+
+def median(records: Sequence[Any]) -> Any:
+    """Of each number in records of one form. All else is the first's."""
+    first = records[0]
+    if isinstance(first, dict):
+        return {key: median([record[key] for record in records]) for key in first}
+    if isinstance(first, list):
+        return [median(items) for items in zip(*records, strict=False)]
+    return statistics.median(records) if isinstance(first, float) else first

@@ -2,8 +2,10 @@
 
 import gc
 import json
+import multiprocessing
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -12,7 +14,7 @@ from typing import Any
 import torch
 
 from benchmarks import comparisons, eager, everyday, release, targets, traffic, triton_host, wired
-from benchmarks.records import Result
+from benchmarks.records import Result, median
 from benchmarks.setting import Setting
 from mhc_compile.compat import dynamo
 
@@ -27,6 +29,8 @@ class Row:
 ROWS = {
     "cpu-connection-1": Row(partial(targets.cpu_connection, threads=1), "targets", "cpu"),
     "cpu-connection-2": Row(partial(targets.cpu_connection, threads=2), "targets", "cpu"),
+    "cpu-connection-7168": Row(partial(targets.cpu_connection, threads=2, wide=True), "targets", "cpu"),
+    "cpu-floor": Row(targets.cpu_floor, "targets", "cpu"),
     "cpu-release": Row(release.row, "targets", "cpu"),
     "cpu-step": Row(targets.cpu_step, "targets", "cpu"),
     "cpu-scaling": Row(targets.cpu_scaling, "targets", "cpu"),
@@ -67,6 +71,7 @@ ROWS = {
 GROUPS = ("targets", "peers", "computed")  # the last runs only when it is named
 REPEATS = (
     "cpu-connection-2",
+    "cpu-connection-7168",
     "gpu-gpt2-bfloat16",
     "gpu-single-pass",
     "gpu-llama-7168",
@@ -103,9 +108,21 @@ def run(name: str, setting: Setting, folder: Path) -> dict[str, Any]:
             result = ROWS[name].run(setting)
     except ModuleNotFoundError as error:
         result = Result(name, notes=[f"{name} was skipped: {error}"])
-    record = {"name": name, **asdict(result), "seconds": time.perf_counter() - start, **setting.machine()}
+    return _store({"name": name, **asdict(result), "seconds": time.perf_counter() - start, **setting.machine()}, folder)
+
+
+def run_apart(name: str, setting: Setting, folder: Path, processes: int) -> dict[str, Any]:
+    """Run a row in so many processes, one after another, and store the median of each of its numbers."""
+    records = []
+    for _ in range(processes):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            records.append(process.submit(run, name, setting, folder).result())
+    return _store(median(records) | {"processes": processes}, folder)
+
+
+def _store(record: dict[str, Any], folder: Path) -> dict[str, Any]:
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / f"{name}.json").write_text(json.dumps(record, indent=2))
+    (folder / f"{record['name']}.json").write_text(json.dumps(record, indent=2))
     return record
 
 

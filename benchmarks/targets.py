@@ -8,15 +8,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from benchmarks import contestants, models
-from benchmarks.comparisons import start_inductor
+from benchmarks.comparisons import FLOOR, start_inductor
 from benchmarks.contestants import OURS, PLAIN, STUBS, Build, Workload
 from benchmarks.peers import BY_HAND, LIGER
 from benchmarks.race import COPY, compile_in, copy_bytes, copying, race
 from benchmarks.records import Figure, Result, percent_over
 from benchmarks.setting import Setting, on_threads
+from mhc_compile import kernels
+from mhc_compile.definition import Rule
+from mhc_compile.kernels.variants import Sample, Variant
 from mhc_compile.tools.measure.memory import measure_memory
+from mhc_compile.tools.measure.step import Step
 from mhc_compile.tools.measure.timing import time_step
 
 SITES = 24
@@ -28,8 +33,8 @@ def _against(workload: Workload, *peers: str) -> dict[str, Build]:
     return {OURS: workload.ours, STUBS: workload.stubs, **builds}
 
 
-def cpu_connection(setting: Setting, threads: int) -> Result:
-    sites, tokens, width = setting.size((SITES, 2048, 512), (2, 16, 16))
+def cpu_connection(setting: Setting, threads: int, wide: bool = False) -> Result:
+    sites, tokens, width = setting.size((8, 256, 7168) if wide else (SITES, 2048, 512), (2, 16, 16))
     with on_threads(threads):
         run = race(
             setting, _against(contestants.connection(setting, sites, tokens, width), BY_HAND), 15, 9, with_memory=True
@@ -40,7 +45,7 @@ def cpu_connection(setting: Setting, threads: int) -> Result:
             "Connection, speed against Inductor's best",
             theirs / ours,
             "×",
-            at_least=4.5 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 2.8,
+            at_least=(4 if wide else 4.5) if torch.backends.cpu.get_cpu_capability() == "AVX512" else 2.8,
         ),
         Figure.of("Ours, per site", 1000 * ours / sites, " ms"),
         Figure.of("Inductor's best, per site", 1000 * theirs / sites, " ms"),
@@ -48,6 +53,31 @@ def cpu_connection(setting: Setting, threads: int) -> Result:
     ]
     where = f"float32, {tokens} tokens, C = {width}, {sites} sites, {threads} thread{'s' * (threads > 1)}"
     return Result(where, figures, rounds=len(ours))
+
+
+def cpu_floor(setting: Setting) -> Result:
+    """One site's two kernels with nothing around them, and no writes to redo."""
+    sizes = setting.size([(2048, 512, 1.1), (256, 7168, 1.3)], [(16, 16, 1.1)])
+    builds: dict[str, Build] = {str(width): functools.partial(_kernels, tokens, width) for tokens, width, _ in sizes}
+    with on_threads(2):
+        run = race(setting, builds | {COPY: lambda: copying(setting)}, 5, 30)
+    rate, figures = copy_bytes(setting) / run.total(COPY), []
+    for tokens, width, most in sizes:
+        ratio = run.total(str(width)) / (FLOOR * tokens * width * 4 / rate)
+        figures.append(Figure.of(f"Time over the floor, C = {width}, {tokens} tokens", ratio, "×", at_most=most))
+    return Result("The C++ kernels alone, float32, two threads", figures, rounds=len(rate))
+
+
+def _kernels(tokens: int, width: int) -> Step:
+    cpu, float32, path = torch.device("cpu"), torch.float32, kernels.load("cpp")
+    sample = Sample.of(Variant(Rule(), width, cpu, float32, branch_dtype=float32, blends=(False,))).to(cpu, tokens)
+    kept = [sample.forward(path)]  # as in a chain, earlier streams are alive, and pass their memory on
+
+    def both() -> None:
+        kept[:] = [sample.forward(path)]
+        sample.backward(path, kept[0][3])
+
+    return Step(nn.Module(), both, (), trains=False)
 
 
 def _overhead(
@@ -103,8 +133,10 @@ def cpu_host(setting: Setting) -> Result:
     builds |= {f"{name}, by block": functools.partial(workload.block_by_block, name == OURS) for name in (PLAIN, OURS)}
     run = race(setting, builds, 5, 200, with_memory=True)
     figures = [
-        Figure.of(f"Step against the plain model{way}", run.total(OURS + way) / run.total(PLAIN + way), "×", at_most=2)
-        for way in ("", ", by block")
+        Figure.of(
+            f"Step against the plain model{way}", run.total(OURS + way) / run.total(PLAIN + way), "×", at_most=most
+        )
+        for way, most in (("", 1.7), (", by block", 2))
     ]
     figures += [Figure.of("The plain model under Inductor", 1000 * run.total(PLAIN), " ms"), *run.peaks()]
     return Result(f"GPT step, C = 16, 4 tokens, {layers} layers", figures, rounds=len(run.times[OURS]))

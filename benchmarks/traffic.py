@@ -24,6 +24,7 @@ from mhc_compile.tools.measure.timing import time_step
 COPY, PRODUCTS, ATTENTION = 3.0e12, 650e12, 350e12  # bytes, operations and operations a second
 INDUCTOR_SHARE, OUR_SHARES = 0.9, (0.8, 0.6)  # of the copy's bandwidth
 OURS = ("write_project", "read", "replay", "norm_gradients", "coefficient_gradients", "gradients", "add_partials")
+GPT2_MOST_BYTES = 95, None, 25
 GPT2_OPTIONS: list[dict[str, Any]] = [
     {},
     {"stream_dtype": "bfloat16"},
@@ -44,10 +45,14 @@ def row(setting: Setting, llama_width: int | None = None) -> Result:
     done.check_returncode()
     where, unit, plain, *mixed = json.loads(done.stdout.splitlines()[-1])
     figures = [Figure("The plain step", 1e3 * seconds(plain, 1), " ms")]
-    for counts in mixed:
+    for counts, most in zip(mixed, (None,) if llama_width else GPT2_MOST_BYTES, strict=False):
         name = ", ".join(f"{key}={value}" for key, value in counts["options"].items()) or "Default"
         extra = counts["ours"] + counts["Inductor"] - plain["Inductor"]
-        figures.append(Figure(f"{name}: moved beyond the plain model, per token, channel and site", extra / unit, " B"))
+        figures.append(
+            Figure(
+                f"{name}: moved beyond the plain model, per token, channel and site", extra / unit, " B", at_most=most
+            )
+        )
         for share in OUR_SHARES:
             overhead = 100 * (seconds(counts, share) / seconds(plain, share) - 1)
             figures.append(Figure(f"{name}: overhead with our kernels at {share:.0%} of a copy", overhead, "%"))

@@ -88,7 +88,7 @@ def op(node: fx.Node) -> str:
 
 def is_reflected(node: fx.Node) -> bool:
     """As ``x.__rtruediv__(y)``, which has the name of ``x / y``."""
-    return str(getattr(node.target, "__name__", node.target)).startswith("__r")
+    return str(getattr(node.target, "__name__", node.target)).startswith(("__r", "rsub"))
 
 
 def sizes(node: fx.Node) -> tuple[int, ...]:

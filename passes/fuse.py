@@ -31,7 +31,8 @@ def fold_relus(graph: fx.Graph) -> None:
         return
     for step in graph.find_nodes(op="call_function", target=ops.write_read):
         relu = step.args[0]
-        is_alone = relu.target == "relu" and len(relu.users) == 1 and regions.of(relu) == regions.of(step)
+        is_relu = (relu.op, relu.target) == ("call_method", "relu")
+        is_alone = is_relu and len(relu.users) == 1 and regions.of(relu) == regions.of(step)
         if is_alone and not step.args[BLEND:] and kernels.folds_relu(step.args[PATH]):
             step.update_arg(0, relu.args[0])
             graph.erase_node(relu)

@@ -19,6 +19,7 @@ from torch import fx
 from mhc_compile import kernels, ops
 from mhc_compile.compat import dynamo, tensors
 from mhc_compile.passes import nodes, regions, trunk
+from mhc_compile.passes.elements import is_reflected
 from mhc_compile.passes.recompute import PATH, STEP, set_rule
 
 Kind = enum.Enum("Kind", "VALUE MEAN SQUARE VARIANCE ROOT INVERSE NORMED")
@@ -75,7 +76,7 @@ def _part(node: fx.Node, parts: dict[fx.Node, Part]) -> Part | None:
         return first if not nodes.is_tensor(source) or nodes.device(source) == nodes.device(node) else None
     if isinstance(first, Part) and nodes.is_tensor(source) and trunk.reduced_axes(node) == [-1]:
         return _reduction(node, name, first) if len(nodes.shape(node)) == len(nodes.shape(source)) else None
-    if node.kwargs or str(node.target).startswith("__r"):
+    if node.kwargs or is_reflected(node):
         return None
     if name in _EXPONENTS or (name == "mul" and source is node.args[1]):
         name, operands = "pow", [first, _EXPONENTS.get(name, 2)]

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from benchmarks import contestants, gpu, models, peers, rows, traffic
 from benchmarks.__main__ import main
-from benchmarks.records import Figure
+from benchmarks.records import Figure, median
 from benchmarks.setting import Setting
 from mhc_compile import named_parameters, prepare
 from mhc_compile.tools.measure.copies import twin
@@ -113,6 +113,13 @@ def test_a_visit_to_a_gpu_starts_with_what_most_people_run(tmp_path, monkeypatch
     assert stages[0].arguments == ["mhc_compile.cli", "check", "--device", "cuda"]
     assert stages[1].arguments[-1] == "gpu-gpt2"
     assert all(stage.environment for stage in stages if "--tune" in stage.arguments)
+
+
+def test_the_median_of_several_processes(command, tmp_path):
+    assert command("--toy", "cpu-floor", "--processes", "2").exit_code == 0
+    assert json.loads((tmp_path / "cpu-floor.json").read_text())["processes"] == 2
+    records = [{"name": "row", "figures": [{"value": value}]} for value in (3.0, 9.0, 4.0)]
+    assert median(records) == records[2]
 
 
 def test_verdicts():

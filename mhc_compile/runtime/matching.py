@@ -86,6 +86,7 @@ class Match:
 
     def __init__(self, tentative: bool = False) -> None:
         self.declined: list[tuple[AddInCall, str]] = []
+        self._planned: dict[nn.Module, bool] = {}
         self._forks: dict[Call, ForwardPass] | None = {} if tentative else None
 
     plan = staticmethod(plan_of)
@@ -240,7 +241,9 @@ class Match:
             slots, ran = getattr(self.plan(owner), "slots", ()), self.forward_pass(root).ran(seen.call)
             may_start_sum = any((slot.adds or 1) > 1 for slot in slots[ran.bit_length() :][:1])
             return self.decline(seen, WAITING) if may_start_sum else None
-        planned = scope.is_planned(root.module or owner)
+        if (model := root.module or owner) not in self._planned:
+            self._planned[model] = scope.is_planned(model)
+        planned = self._planned[model]
         covered = planned and COVERED in vars(owner)
         if not covered and not seen.history.is_candidate(reading):
             return None

@@ -1,5 +1,6 @@
 """The C++ kernels against the float64 definition. Each rule and dtype is a build, so the cases share a few."""
 
+import functools
 import os
 from concurrent.futures import ThreadPoolExecutor
 
@@ -21,6 +22,7 @@ from tests.kernels.contract import (
     results,
     run_definition,
     run_ops,
+    with_blends,
 )
 
 OPTIONS = (Rule().text, "cpp")
@@ -85,7 +87,12 @@ def test_norms(case, width, writes):
     ids=str,
 )
 def test_a_width_that_the_backward_takes_in_slices(rule, dtype):
-    check_chain("cpp", rule, blends="-b-", tokens=(150,), width=20500 // rule.streams, dtype=dtype)
+    width = 8100 if rule.mixing == "identity" else 21000 // rule.streams
+    chain = with_blends(random_chain(rule, tokens=(150,), width=width, sites=3, dtype=dtype), "-b-")
+    found, expected = (
+        results(functools.partial(run_ops, rule=rule, path=path), *chain) for path in ("cpp", "reference")
+    )
+    assert_near(found, expected, 1e-4 if dtype is torch.float32 else 2e-2)
 
 
 def test_bfloat16_mixers():

@@ -67,6 +67,7 @@ NEAR_MISSES = {
     "a deviation that is used again": lambda x, *_: x * (root := torch.rsqrt(mean_square(x) + 0.1)) + root,
     "a read that is used again": lambda x, *_: functional.layer_norm(x, (WIDTH,)) + x.sin(),
     "an inverted quotient": lambda x, *_: (mean_square(x).sqrt() / x).tanh(),
+    "a reversed difference": lambda x, *_: (y := torch.rsub(x, x.mean(-1, True))) * torch.rsqrt(mean_square(y) + 0.1),
     "a scaled eps": lambda x, *_: x * torch.rsqrt(torch.add(mean_square(x), 0.1, alpha=5)),
     "no gradient": without_gradient,
 }

@@ -105,7 +105,7 @@ class Backward {
   }
 
  private:
-  static constexpr int GROUP = 8 * TILE;
+  static constexpr int GROUP = 128;
 
   const BackwardCall& call;
   int64_t width, parameters = call.code.biases + call.code.scales;

@@ -13,11 +13,12 @@ constexpr int PANEL_ROWS = round_up(FREE_ROWS, BLOCK), PANEL_SIZE = PANEL_ROWS *
 // The width, cut so that a tile's slice and its panels fit the second-level cache together. That takes a second sweep,
 // which pays only for rows so wide that a whole tile strains the third.
 struct Slices {
-  static constexpr int64_t WIDEST_WHOLE = 20480 / N, WIDEST = round_up(2048 / N, 64);
+  static constexpr int64_t COLUMN_BYTES = 2 * N * (TILE + PANEL_ROWS) * sizeof(float);
+  static constexpr int64_t WIDEST_WHOLE = 6000000 / COLUMN_BYTES, WIDEST = round_up(550000 / COLUMN_BYTES, 64);
   int64_t width, count, size, panels;  // the last two are those of a slice, but the last may be narrower
 
   explicit Slices(int64_t width) : width(width) {
-    size = width <= WIDEST_WHOLE || !ROWS ? width : round_up(divide_up(width, divide_up(width, WIDEST)), 64);
+    size = width <= greater(WIDEST_WHOLE, 64) || !ROWS ? width : round_up(divide_up(width, divide_up(width, WIDEST)), 64);
     count = divide_up(width, size);
     panels = ROWS ? divide_up(N * round_up(size, LANES), PANEL) : 0;
   }

@@ -12,6 +12,6 @@ constexpr int ENTRIES = MIXES ? N * N : 0, FIRST_PRE = N + ENTRIES;  // a write'
 constexpr int GATES = FIRST_PRE + (SINGLE_PASS ? N : 0);
 constexpr int STATISTICS = ROWS ? ROWS + 1 : N;
 
-// Tokens that a thread takes through all stages together.
-constexpr int TILE = 16;
+// Tokens that a thread takes through all stages together. A weight of many rows takes more to repay its fetch.
+constexpr int TILE = ROWS > 100 ? 64 : 16;
 static_assert(TILE % LANES == 0);
