@@ -127,7 +127,7 @@ class Binding(GraphMatch):
 
     def holds_all_of(self, call: Call) -> bool:
         """Whether the call starts and ends within this graph."""
-        if call is not self.context.call and call not in self._outer:
+        if call not in self._outer:
             return call.module is not None
         innermost = call is self.context.call and self.captured.is_whole
         return innermost and entry.is_whole_call(self.captured.code, call.module)  # type: ignore[arg-type]

@@ -9,7 +9,8 @@ from torch import fx, nn
 
 from mhc_compile.compat import frames
 from mhc_compile.errors import MHCError
-from mhc_compile.model import branches
+from mhc_compile.model import branches, mixers
+from mhc_compile.model.methods import adds
 from mhc_compile.model.plan import COVERED, plan_of
 from mhc_compile.model.wrappers import REPLACED, is_wrapper, wrapped_of
 from mhc_compile.passes import nodes
@@ -66,6 +67,20 @@ def require_owner(branch: Call) -> None:
             if is_self and code.co_name in ("forward", *plan.methods):
                 refuse_bypass(owner, code.co_name)
         frame = frame.f_back
+
+
+def require_no_add(module: nn.Module, frame: Any) -> None:
+    """For the branch of a plain function's site: refuse an eager call whose caller may go on to add its result."""
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("torch."):
+        frame = frame.f_back
+    is_script = not frame.f_code.co_flags & inspect.CO_OPTIMIZED  # its later lines are about other things
+    end = max(end for _, end, line in frame.f_code.co_lines() if not is_script or line == frame.f_lineno)
+    if not Match().is_off(module) and adds(frame.f_code, range(frame.f_lasti, end)) and mixers.have_moved(module):
+        raise MHCError(
+            f"This {type(module).__name__} has trained mixers for an add in a plain function. An eager call cannot see "
+            f'that add, so {frame.f_code.co_name} would skip them. Compile it with backend="mhc", or move the add into '
+            "a module. To run it as it is, use mhc_compile.disabled."
+        )
 
 
 def refuse_bypass(module: nn.Module, name: str) -> NoReturn:

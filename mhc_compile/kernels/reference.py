@@ -157,7 +157,7 @@ def _normalise(read: Tensor, rule: Rule, *affine: Tensor) -> list[Tensor]:
 
 def _norm_gradients(after: Tensor, pre: Tensor, d_result: Tensor, rule: Rule, *affine: Tensor) -> list[Tensor]:
     """Those of the read, the gain and the offset."""
-    read = definition.combine(after.to(pre.dtype), pre)
+    read = definition.combine(after, pre).to(pre.dtype)
     pull_back = torch.func.vjp(lambda hidden, *rest: _normalise(hidden, rule, *rest), read, *affine)[1]
     return list(pull_back([d_result]))
 

@@ -23,7 +23,7 @@ def running_sites(module: nn.Module, children: Collection[str]) -> list[str]:
     names = {name: set(_names(code)) for name, code in codes.items()}
     branches = {path.partition(".")[0] for path in plan.branches} if plan else set()
     found = list(plan.methods) if plan and plan.holds_adds else []
-    found += [name for name, code in codes.items() if not branches.isdisjoint(names[name]) and _adds(code)]
+    found += [name for name, code in codes.items() if not branches.isdisjoint(names[name]) and adds(code)]
     found += [name for name in codes if not names[name].isdisjoint(children)]
     for callee in found:
         found += [name for name in codes if callee in names[name] and name not in found]
@@ -61,6 +61,7 @@ def _names(code: CodeType) -> Iterator[str]:
             yield from _names(inner)
 
 
-def _adds(code: CodeType) -> bool:
-    spelled = ((item.opname, item.argrepr) for item in dis.get_instructions(code))
+def adds(code: CodeType, offsets: range | None = None) -> bool:
+    among = (item for item in dis.get_instructions(code) if offsets is None or item.offset in offsets)
+    spelled = ((item.opname, item.argrepr) for item in among)
     return any(opname.endswith("_ADD") or argument in ("+", "+=", "add", "add_") for opname, argument in spelled)

@@ -83,6 +83,12 @@ def fresh_state(module: nn.Module, device: torch.device | str) -> dict[str, Tens
     }
 
 
+def have_moved(module: nn.Module) -> bool:
+    """Whether the module's own mixers differ from their initial values."""
+    pairs = ((getattr(module, name), start) for name, start in fresh_state(module, "cpu").items())
+    return not all(value.is_meta or torch.equal(value, start.to(value)) for value, start in pairs)
+
+
 def plans(model: nn.Module) -> dict[nn.Module, Plan]:
     return {module: plan for module in model.modules() if (plan := plan_of(module)) is not None}
 

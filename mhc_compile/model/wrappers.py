@@ -17,7 +17,7 @@ from torch import nn
 from mhc_compile.compat import modules
 from mhc_compile.errors import MHCError
 from mhc_compile.model import branches, methods, scope
-from mhc_compile.model.plan import ASKED, HANDLE, WRAPPED, Plan, plan_of
+from mhc_compile.model.plan import ASKED, HANDLE, OUTSIDE, WRAPPED, Plan, plan_of
 from mhc_compile.options import Options
 from mhc_compile.pickling import stable
 
@@ -138,6 +138,11 @@ def has_lost_wrapper(module: nn.Module | None) -> bool:
     return "forward" in wrapped_of(module).methods and not is_wrapper(vars(module).get("forward"))
 
 
+def is_added_outside(module: nn.Module) -> bool:
+    """Whether the module is the branch of a site in a plain function."""
+    return (plan := plan_of(module)) is not None and OUTSIDE in plan.numbers
+
+
 def wrap(model: nn.Module) -> None:
     """Wrap what the model's plans need. Call it after they change."""
     stop_waiting(model)
@@ -163,7 +168,7 @@ def wrap(model: nn.Module) -> None:
             role = bool(below[module]), module in recorded, recorded.get(module, False), early, ends.get(module)
             vars(module)[WRAPPED] = Wrapped(own.methods, *role, module in norms and not (role[0] or role[1]))
     for module in model.modules():
-        if below[module] or module in recorded or module in norms:
+        if below[module] or module in recorded or module in norms or is_added_outside(module):
             _wrap_forward(module)
         if below[module] and modules.unwrap(module) is module:
             inner = [name for name, child in module.named_children() if _needs_caller(child, below, ends)]

@@ -12,7 +12,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from mhc_compile import HyperConnection
-from mhc_compile.compat import checkpointing, dynamo, frames, inductor, modes, modules, tensors
+from mhc_compile.compat import checkpointing, distributed, dynamo, frames, inductor, modes, modules, tensors
 from mhc_compile.model import undo
 from mhc_compile.runtime import contexts
 from tests.models import Block
@@ -313,3 +313,12 @@ def test_an_export_finds_the_parameter_behind_a_fake_tensor():
     torch.export.export(layer, (torch.ones(2),))
     layer(torch.ones(2))
     assert found[0] is layer.bias and found[-1] is None
+
+
+def test_has_group_follows_the_process_group():
+    assert not distributed.has_group()
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        assert distributed.has_group()
+    finally:
+        torch.distributed.destroy_process_group()

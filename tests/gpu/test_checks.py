@@ -150,7 +150,7 @@ def failing_compiles(monkeypatch, when):
     compile_kernel, failed = triton.compiler.compile, []
 
     def flaky(*args, **kwargs):
-        if when():
+        if triton.compiler.compile is flaky and when():  # a kernel keeps the function that it first saw
             failed.append(SystemError("out of ink"))
             raise failed[-1]
         return compile_kernel(*args, **kwargs)

@@ -11,7 +11,7 @@ import mhc_compile
 from mhc_compile import MHCError, MHCWarning
 from mhc_compile.optim import optimizers
 from tests.models import WIDTH, Block, Net, assert_by_hand, break_graph, compiled, inputs, mixed, untouched
-from tests.oracles.by_hand import Chain, assert_same, chains
+from tests.oracles.by_hand import Chain, assert_same, chains, randomise
 
 
 @pytest.fixture(scope="module")
@@ -266,3 +266,22 @@ def test_mixers_on_another_device(net):
     net.blocks[1].mhc0_bias = nn.Parameter(net.blocks[1].mhc0_bias.to("meta"))
     with pytest.raises(MHCError, match=r"blocks\.1\.mhc0_bias"):
         compiled(net)(inputs())
+
+
+def test_a_plain_function_with_a_site_never_runs_plain_in_silence():
+    def function(x):
+        y = layer(x)
+        return x + y
+
+    layer, x = nn.Linear(4, 4), torch.randn(2, 4)
+    plain = function(x)
+    compiled(function)(x)
+    randomise(layer)
+    expected = compiled(function)(x)
+    assert not torch.allclose(expected, plain)
+    assert torch.allclose(torch.compile(function, backend="eager")(x), expected)
+    with pytest.raises(MHCError, match="add in a plain function"):
+        function(x)
+    with mhc_compile.disabled(layer):
+        assert torch.equal(function(x), plain)
+    assert torch.allclose(layer(x), plain - x, atol=1e-6)

@@ -55,13 +55,13 @@ def test_four_variants_and_an_untouched_model():
 def test_a_compiled_model_keeps_its_mixers_and_its_graphs():
     net = mixed(Net(depth=1, between=break_graph), recompute=False)
     run, x = compiled(net), inputs()
-    expected = run(x)
-    net(x)
+    expected, eager = run(x), net(x)
+    torch.testing.assert_close(eager, expected)
     with torch._dynamo.config.patch(recompile_limit=2, fail_on_recompile_limit_hit=True):
         assert benchmark(run, inputs(length=5)).tokens == 10
     with torch.compiler.set_stance("fail_on_recompile"):
         assert torch.equal(run(x), expected)
-        assert torch.equal(net(x), expected)
+        assert torch.equal(net(x), eager)
     assert all(parameter.grad is None for parameter in net.parameters())
 
 

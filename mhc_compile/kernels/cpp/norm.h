@@ -33,6 +33,7 @@ struct Norm {
     for (int64_t column = 0; column < width; column += LANES) {
       Vec u = {};
       UNROLL for (int i = 0; i < N; i++) u += factors[i] * load(streams + i * stride + column);
+      u = rounded(u, Stream{});
       store(row + column, u);
       total += u, squares += u * u;
     }

@@ -75,7 +75,7 @@ def read(
             pre = tl.where(real, tl.trans(pre), 0.0)
         u = tl.sum(pre[:, :, None] * x.to(tl.float32), 0, keep_dims=True)
         if EPS is not None:
-            u = normalised(u, affine, column, C, CENTRED, EPS)
+            u = normalised(u.to(streams.dtype.element_ty).to(tl.float32), affine, column, C, CENTRED, EPS)
         tl.store(out + token[None, :, None] * C + column, u, exists[None, :, None] & (column < C))
 
 

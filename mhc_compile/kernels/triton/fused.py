@@ -147,8 +147,9 @@ def redo(
     before: tl.tensor, distinct: tl.tensor, earlier: tl.tensor, blended: tl.tensor,
     token: tl.tensor, live: tl.tensor, column: tl.tensor, mask: tl.tensor,
     N: tl.constexpr, C: tl.constexpr, GATES: tl.constexpr, DTYPE: tl.constexpr, PTX: tl.constexpr,
+    WHOLE: tl.constexpr = True,
 ) -> tl.tuple:  # fmt: skip
-    """A tile of ``X'``. The last write's input goes to ``before``, if there is one.
+    """A tile of ``X'``, or without WHOLE of X. The last write's input goes to ``before``, if there is one.
 
     The tuples may be padded: the writes are their first ``earlier`` entries and their last. Bit k of ``blended`` says
     whether write k has a blend. So one compiled kernel serves a whole block.
@@ -156,7 +157,7 @@ def redo(
     LAST: tl.constexpr = len(branches) - 1
     at = token * C + column
     x = _load_streams(base, distinct, token, column, mask, N, C, DTYPE)
-    if LAST >= 0:
+    if WHOLE and LAST >= 0:
         own = tl.load(branches[LAST] + at, mask, other=0.0)
     if LAST > 0:
         y = tl.load(branches[0] + at, mask, other=0.0)
@@ -168,7 +169,7 @@ def redo(
             x, y = _write(x, y.to(tl.float32), gate, DTYPE, PTX), following
     if before is not None:
         _store_streams(before, x, token, column, mask, C)
-    if LAST >= 0:
+    if WHOLE and LAST >= 0:
         if blend_factors is not None and blended >> earlier & 1:
             x = _blend(x, tl.load(blend_factors + earlier), tl.load(shifts[LAST] + at, mask, other=0.0))
         x = _write(x, own.to(tl.float32), load_row(gates[LAST] + token * GATES, live, GATES, 4), DTYPE, PTX)
@@ -200,7 +201,7 @@ def replay(
         du = tl.load(d_read + token * C + column, mask, other=0.0)
     x = redo(
         base, branches, gates, blend_factors, shifts, before, distinct, earlier, blended,
-        token, live, column, mask, N, C, GATES, DTYPE, PTX,
+        token, live, column, mask, N, C, GATES, DTYPE, PTX, d_pre is not None,
     )  # fmt: skip
     if d_pre is not None:
         i = tl.arange(0, NP)[:, None, None]

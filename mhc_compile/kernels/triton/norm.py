@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from mhc_compile.kernels.triton.fused import redo
-from mhc_compile.kernels.triton.registers import column_span, share, stack, token_span
+from mhc_compile.kernels.triton.registers import column_span, rounded, share, stack, token_span
 
 
 @triton.jit
@@ -72,7 +72,7 @@ def norm_gradients(
         )  # fmt: skip
         after, g = stack(x, NP), g.to(tl.float32)
         u = tl.sum(tl.where(live & (i < N), tl.trans(pre)[:, :, None], 0.0) * after, 0, keep_dims=True)
-        u, reciprocal = _standardised(u, inside, C, CENTRED, EPS)
+        u, reciprocal = _standardised(rounded(u, DTYPE, PTX), inside, C, CENTRED, EPS)
         u = tl.where(mask, u, 0.0)  # a missing token has no deviation
         d_gain, d_offset = d_gain + g * u, d_offset + g
         if len(affine) > 0:
