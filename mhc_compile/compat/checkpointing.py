@@ -87,11 +87,8 @@ def saving(streams: torch.Tensor, last_branch: torch.Tensor | None) -> AbstractC
         return _recomputing_only(streams) if isinstance(hidden, _SELECTING[0]) and is_inside() else _NONE
     if last_branch is None or (early := vars(streams).pop(_EARLY, None)) is None:
         return _NONE
-    (pack, unpack), node, key = (
-        torch._C._autograd._top_saved_tensors_default_hooks(False),
-        last_branch.grad_fn,
-        id(streams),
-    )
+    pack, unpack = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    node, key = last_branch.grad_fn, id(streams)
     while node is not None and node.name() in _VIEWS:
         node = node.next_functions[0][0]
     if pack is not early[0] or node is None or node.name() not in _PRODUCTS:

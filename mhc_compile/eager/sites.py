@@ -73,16 +73,17 @@ def write_read(
     if replay and (in_checkpoint or rectifies != (type(replay) is Rectifying) or _is_full(replay, site, streams.dtype)):
         replay = ()
     rule = rule._replace(rectifies=True) if rectifies else rule
-    is_last = in_checkpoint and _ends_turn(site)
+    is_fused = path not in eager_ops.ATEN
+    is_last = in_checkpoint and is_fused and _ends_turn(site)
     with modes.counting_edits(), checkpointing.saving(streams, write[0] if is_last else None):
         written, read, gates, statistics = eager_ops.write_read(
             streams, write[0], write[1], mixer, replay, rule, path, *write[2:]
         )
-    if in_checkpoint and not is_last:
+    if in_checkpoint and is_fused and not is_last:
         checkpointing.save_early(written)
     if (observer := context.tape.observer) is not None:
         observer.written(site, mixer, write[1], written, gates, statistics)
-    if not written.requires_grad or path in eager_ops.ATEN or in_checkpoint:
+    if not (written.requires_grad and is_fused) or in_checkpoint:
         return written, read, gates, ()
     return written, read, gates, (Rectifying if rectifies else tuple)((*(replay or [streams]), *write))
 
@@ -150,16 +151,9 @@ class _SiteBuilder(TapeBuilder, SiteBuilder):
     def write_read(self, current: Streams, branch: Tensor, connection: Connection) -> tuple[Tensor, Tensor, Tensor]:
         values, gates, branch = shards.shard_like(self.example, connection.axis, current.values, current.gates, branch)
         mixer, replay = self.mixers[connection.mixer], self.replay if current is self.arrived else ()
+        write = branch, gates, *current.blend(branch)
         written, read, gates, self.replay = write_read(
-            self.site,
-            self.context,
-            mixer,
-            replay,
-            values,
-            branch,
-            gates,
-            *current.blend(branch),
-            rectifies=self.owes_relu,
+            self.site, self.context, mixer, replay, values, *write, rectifies=self.owes_relu
         )
         return written, self._whole(read), gates
 
