@@ -259,9 +259,15 @@ class Binding(GraphMatch):
                 site and self._ends_here(site.root)
             ):
                 continue
-            if plain or not any(user in self.found.facts.layers for user in node.users):
+            feeds_layer = any(user in self.found.facts.layers for user in node.users)  # as a branch's own norm does
+            if plain or not feeds_layer or (site and self.captured.graph_break and self._is_before_norm(site)):
                 self.leaving.append(at)
                 yield Departure(position, route)
+
+    def _is_before_norm(self, site: Site) -> bool:
+        """Whether the owner's next site has a norm on the trunk before it."""
+        later = self.match.plan(site.owner).slots[site.number + 1 :][:1]  # type: ignore[union-attr]
+        return any("norm" in (slot.trunk or ()) for slot in later)
 
     def _may_fork(self, origin: fx.Node) -> bool:
         """Whether streams that the graph continues may also be needed after it, by a second head."""

@@ -55,6 +55,9 @@ FAULTS = {
     "break_after_a_silent_half_of_a_parallel_block": 1280,
     "compiled_parallel_block_with_threaded_branches": 1538,
     "compiled_pointer_write_without_gradients": 3582,
+    "threaded_branch_of_a_copy": 11568,
+    "replaced_forward_whose_first_branch_is_scripted": 14612,
+    "break_between_a_post_norm_branch_and_its_add": 18803,
 }
 SEEDS = {f"{name}-{seed}": seed for seed, name in enumerate(NAMES)} | FAULTS
 
