@@ -7,7 +7,6 @@ adapter layers, so after any of them the layers say which mixers to run.
 """
 
 import contextlib
-import gc
 import inspect
 import sys
 from collections.abc import Callable, Collection, Iterator
@@ -16,7 +15,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from mhc_compile.adapters import owners, parking
-from mhc_compile.compat import modules
+from mhc_compile.compat import heap, modules
 from mhc_compile.errors import MHCError
 from mhc_compile.model import bound, mixers, undo
 from mhc_compile.optim import optimizers
@@ -58,7 +57,7 @@ def adopt(root: nn.Module, added: Collection[nn.Parameter]) -> None:
     """A model's first mixers belong to its active adapter. PEFT's wrappers may lie around ``root``, or in it."""
     if not added or "peft" not in sys.modules:
         return
-    around = [item for item in gc.get_objects() if issubclass(type(item), nn.Module)]
+    around = heap.instances(nn.Module)
     for model in filter(has_adapters, dict.fromkeys([*root.modules(), *around])):
         own = {item for _, item in mixers.named_parameters(base_of(model))}
         if not own.isdisjoint(added):

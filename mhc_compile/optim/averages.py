@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mhc_compile.compat import tensors
+from mhc_compile.compat import heap, tensors
 from mhc_compile.errors import MHCWarning
 
 _SAMPLE = 64  # values compared of each tensor
@@ -44,7 +44,7 @@ def _copies(model: nn.Module, weights: Sequence[Tensor]) -> Iterator[bool]:
     """For each module of the model's class, and each list of as many tensors, whether it has the weights' values."""
     trained = [item for item in weights if item.requires_grad]
     kinds = {type(model), list, nn.ModuleList, nn.Sequential}
-    everything = [item for item in gc.get_objects() if type(item) in kinds]
+    everything = heap.of_types(kinds.__contains__)
     twins = [item for item in everything if type(item) is type(model) and item is not model]
     if twins:  # the layers of one stack may start as copies of each other
         stacks = (item for item in everything if type(item) in (nn.ModuleList, nn.Sequential))

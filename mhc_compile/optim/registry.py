@@ -1,6 +1,5 @@
 """Finding the models that have mixers, and their optimizers. Nothing here keeps either alive."""
 
-import gc
 import sys
 import weakref
 from collections.abc import Iterable
@@ -8,6 +7,7 @@ from collections.abc import Iterable
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from mhc_compile.compat import heap
 from mhc_compile.model import mixers
 from mhc_compile.optim.groups import held
 
@@ -27,7 +27,7 @@ def models() -> list[nn.Module]:
 
 def live() -> list[Optimizer]:
     """Torch keeps no list of optimizers, so ask the collector. It does not report objects after ``gc.freeze()``."""
-    found = [item for item in gc.get_objects() if issubclass(type(item), Optimizer)]
+    found = heap.instances(Optimizer)
     return [item for item in dict.fromkeys([*found, *optimizers]) if "param_groups" in vars(item)]
 
 
@@ -35,7 +35,7 @@ def is_in_deepspeed(parameters: set[nn.Parameter]) -> bool:
     """An engine steps flat copies of the parameters that it was built with."""
     if (deepspeed := sys.modules.get("deepspeed.runtime.engine")) is None:
         return False
-    engines = [item for item in gc.get_objects() if issubclass(type(item), deepspeed.DeepSpeedEngine)]
+    engines = heap.instances(deepspeed.DeepSpeedEngine)
     return any(vars(item).get("optimizer") and not parameters.isdisjoint(item.parameters()) for item in engines)
 
 

@@ -6,7 +6,6 @@ states, so both methods are wrapped once a model has mixers.
 """
 
 import functools
-import gc
 import itertools
 from collections.abc import Mapping
 from typing import Any
@@ -15,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from mhc_compile.compat import heap
 from mhc_compile.errors import MHCError
 from mhc_compile.model.plan import plan_of
 from mhc_compile.optim import first_steps, registry
@@ -47,7 +47,7 @@ def install() -> None:
     def load_state_dict(self: Optimizer, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
         if state_dict.get(KEY) and not mixers_beside(self):  # a model that was copied or unpickled with its mixers
             own = held(self)
-            planned = [item for item in gc.get_objects() if issubclass(type(item), nn.Module) and plan_of(item)]
+            planned = list(filter(plan_of, heap.instances(nn.Module)))
             registry.note(with_mixers=[item for item in planned if not own.isdisjoint(item.parameters())])
         names = mixers_beside(self)
         if not (names or state_dict.get(KEY)) or (layout := _layout(self, state_dict, names)) is None:

@@ -2,8 +2,10 @@
 
 import functools
 import gc
+import sys
 import types
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -12,7 +14,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from mhc_compile import HyperConnection
-from mhc_compile.compat import checkpointing, distributed, dynamo, frames, inductor, modes, modules, tensors
+from mhc_compile.compat import checkpointing, distributed, dynamo, frames, heap, inductor, modes, modules, tensors
 from mhc_compile.model import undo
 from mhc_compile.runtime import contexts
 from tests.models import Block
@@ -313,6 +315,19 @@ def test_an_export_finds_the_parameter_behind_a_fake_tensor():
     torch.export.export(layer, (torch.ones(2),))
     layer(torch.ones(2))
     assert found[0] is layer.bias and found[-1] is None
+
+
+def test_a_search_of_the_heap_does_not_break_a_tuple_that_another_thread_builds():
+    layer, interval = nn.Linear(1, 1), sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            building = pool.submit(lambda: all(tuple([] for _ in range(200)) for _ in range(3000)))
+            while not building.done():
+                assert layer in heap.instances(nn.Linear)
+            assert building.result()
+    finally:
+        sys.setswitchinterval(interval)
 
 
 def test_has_group_follows_the_process_group():
