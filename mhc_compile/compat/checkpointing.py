@@ -70,9 +70,14 @@ def _unselected() -> Iterator[None]:
             _hidden.reset(token)
 
 
+def is_selective() -> bool:
+    """Inside ``unselected``: whether it has hidden a selective checkpoint."""
+    return _hidden.get() is not None
+
+
 def save_early(tensor: torch.Tensor) -> None:
     """Have the checkpoint count a tensor now that a later op may save, under ``saving``."""
-    if _hidden.get() is None and tensor.requires_grad:
+    if tensor.requires_grad:
         pack = torch._C._autograd._top_saved_tensors_default_hooks(False)[0]
         vars(tensor)[_EARLY] = pack, pack(tensor)
 

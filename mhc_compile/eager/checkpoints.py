@@ -40,6 +40,7 @@ class _Moment:
         self.call, self.options, self.others = context.call.fork(), context.options, dict[int, Entry]()
         with checkpointing.unselected():  # as the sites will run, should this one lie inside a selective checkpoint
             self.settings = tape.watched, following.is_transformed(context), tape.format1 and tape.format1.copy()
+            self.selective = tape.selective or checkpointing.is_selective()
         is_nested = checkpointing.is_inside() or not torch.is_grad_enabled()
         tape.checkpoints = [*(tape.checkpoints if is_nested else ()), (next(serials), self.others)]
 
@@ -47,7 +48,7 @@ class _Moment:
         """A context for one recomputation, in which ``args`` stand for the forward's."""
         tape = Tape()
         tape.watched, tape.transformed, format1 = self.settings
-        tape.format1 = format1 and format1.copy()
+        tape.format1, tape.selective = format1 and format1.copy(), self.selective
         others = [(entry.tensor(), entry) for entry in self.others.values()]
         for item, entry in (*others, *zip(args, self.entries, strict=True)):
             if item is not None and entry is not None:

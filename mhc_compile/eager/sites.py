@@ -74,12 +74,13 @@ def write_read(
         replay = ()
     rule = rule._replace(rectifies=True) if rectifies else rule
     is_fused = path not in eager_ops.ATEN
-    is_last = in_checkpoint and is_fused and _ends_turn(site)
+    may_keep = in_checkpoint and is_fused and not (context.tape.selective or checkpointing.is_selective())
+    is_last = may_keep and _ends_turn(site)
     with modes.counting_edits(), checkpointing.saving(streams, write[0] if is_last else None):
         written, read, gates, statistics = eager_ops.write_read(
             streams, write[0], write[1], mixer, replay, rule, path, *write[2:]
         )
-    if in_checkpoint and is_fused and not is_last:
+    if may_keep and not is_last:
         checkpointing.save_early(written)
     if (observer := context.tape.observer) is not None:
         observer.written(site, mixer, write[1], written, gates, statistics)

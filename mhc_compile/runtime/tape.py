@@ -58,6 +58,7 @@ class Entry(NamedTuple):
 class Tape:
     watched: bool | None = None  # whether the model has hooks, once that is known
     transformed: bool | None = None  # in a recomputation: whether the forward ran on ATen ops, which it must repeat
+    selective = False  # and whether that lay inside a selective checkpoint
     log: list[Value] | None = None  # every value, in a dry run
     format1: Any = None  # the format1.recorded.Early of a pass that has such chains
 
