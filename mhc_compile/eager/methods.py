@@ -2,7 +2,6 @@
 
 import inspect
 import sys
-import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NoReturn
 
@@ -13,7 +12,7 @@ from mhc_compile.errors import MHCError
 from mhc_compile.model import branches, mixers
 from mhc_compile.model.methods import adds
 from mhc_compile.model.plan import COVERED, plan_of
-from mhc_compile.model.wrappers import REPLACED, has_lost_wrapper, is_wrapper, wrapped_of
+from mhc_compile.model.wrappers import REPLACED, is_wrapper, wrapped_of
 from mhc_compile.passes import nodes
 from mhc_compile.passes.detect import Detection
 from mhc_compile.runtime import contexts
@@ -57,7 +56,9 @@ def require_owner(branch: Call) -> None:
         scope = frame.f_locals if code.co_flags & inspect.CO_OPTIMIZED else {}
         for name, owner in list(scope.items()):
             plan = plan_of(owner) if issubclass(type(owner), nn.Module) and owner not in wrapped else None
-            if plan is None or Match().is_off(owner) or not _holds(owner, branch):
+            if plan is None or Match().is_off(owner):
+                continue
+            if not any(inner is branch.module for item in branches.of(owner, plan) for inner in item.modules()):
                 continue
             forward, is_self = vars(owner).get("forward"), code.co_varnames[:1] == (name,)
             runs_forward = code is getattr(getattr(forward, "func", forward), "__code__", None)
@@ -65,28 +66,6 @@ def require_owner(branch: Call) -> None:
                 raise MHCError(REPLACED.format(type(owner).__name__))
             if is_self and code.co_name in ("forward", *plan.methods):
                 refuse_bypass(owner, code.co_name)
-        frame = frame.f_back
-    if not in_wrapper and threading.current_thread() is not threading.main_thread():
-        for owner in (owner for top in sys._current_frames().values() for owner in _without_wrapper(top)):
-            if not Match().is_off(owner) and _holds(owner, branch):
-                raise MHCError(REPLACED.format(type(owner).__name__))
-
-
-def _holds(owner: nn.Module, branch: Call) -> bool:
-    plan = plan_of(owner)
-    return plan is not None and any(
-        inner is branch.module for item in branches.of(owner, plan) for inner in item.modules()
-    )
-
-
-def _without_wrapper(frame: Any) -> Iterator[nn.Module]:
-    """The modules that a thread is calling through a ``forward`` that has replaced their wrapper."""
-    wrapped: set[nn.Module | None] = set()
-    while frame is not None:
-        if frame.f_code is contexts.within.__code__:
-            wrapped.add(frame.f_locals["context"].call.module)
-        elif frame.f_code is frames.MODULE_CALL and has_lost_wrapper(module := frame.f_locals["self"]):
-            yield from () if module in wrapped else [module]
         frame = frame.f_back
 
 

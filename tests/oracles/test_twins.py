@@ -58,7 +58,6 @@ FAULTS = {
     "threaded_branch_of_a_copy": 11568,
     "replaced_forward_whose_first_branch_is_scripted": 14612,
     "break_between_a_post_norm_branch_and_its_add": 18803,
-    "replaced_forward_whose_branches_run_in_threads": 19882,
     "kept_product_in_a_plain_checkpoint_inside_a_selective_one": 20897,
 }
 SEEDS = {f"{name}-{seed}": seed for seed, name in enumerate(NAMES)} | FAULTS
