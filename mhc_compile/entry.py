@@ -65,7 +65,9 @@ def call(handle: Handle, name: str, inner: Function | None, /, *args: Any, **kwa
                 return run(context, paused or (RUNNER, 0))
         if wrapped.is_branch and (name == "forward" or (context.call.method == name and not wrapped.around_sites)):
             return _branch(handle, wrapped, arguments, run, context, paused)
-        return _around_sites(wrapped, arguments, run, context, paused) if wrapped.around_sites else run(context, paused)
+        if wrapped.around_sites:
+            return _around_sites(handle, wrapped, arguments, run, context, paused)
+        return run(context, paused)
     finally:
         modes.resume(paused)
         set_eval_frame(callback)
@@ -104,7 +106,7 @@ def _branch(
         vars(context.call.module).get(HANDLE, handle).ran_at = next(serials)  # a copy's wrapper may have another
     is_recorded = wrapped.recorded or wrapped.around_sites or not (context.call.is_pass and _may_skip_ops(context))
     if wrapped.around_sites:
-        result = _around_sites(wrapped, arguments, run, context, paused)
+        result = _around_sites(handle, wrapped, arguments, run, context, paused)
     else:
         result = run(context, paused if is_recorded else None)
     if paused is not None:
@@ -113,7 +115,9 @@ def _branch(
     return result
 
 
-def _around_sites(wrapped: Wrapped, arguments: Arguments, run: Function, context: Context, paused: Any) -> Any:
+def _around_sites(
+    handle: Handle, wrapped: Wrapped, arguments: Arguments, run: Function, context: Context, paused: Any
+) -> Any:
     this, match, outermost = context.call, Match(), paused is None
     plan = plan_of(this.module)
     if match.is_off(this.module) or (outermost and plan is None and match.is_off(match.root(this).module)):
@@ -138,9 +142,11 @@ def _around_sites(wrapped: Wrapped, arguments: Arguments, run: Function, context
         wrappers.wrap_new_branches(this.branches(plan), plan)
         if torch.is_grad_enabled() and following.is_watched(context):
             following.materialize_all(arguments[1:], context)
+    (calls := vars(this.module).get(HANDLE, handle).calls).append(None)  # a copy's wrapper may have another handle
     try:
         result = run(context, paused or (RUNNER, 0))
     finally:
+        calls.pop()
         tape.format1 = before
     if plan is not None and holds_adds and is_own and (this.is_pass or arguments.method in plan.methods):
         audit.require_sites_ran(match, this)

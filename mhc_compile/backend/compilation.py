@@ -79,7 +79,8 @@ class Compilation:
             self._compiled = self._build(bound.layout, examples, compiler)
             decisions.log(self.describe(bound), self.after)
         self._refused = isinstance(bound, MHCError)
-        frame.guard(self._guard, "mhc: the modules' plans, their mixers and the incoming streams fit this graph")
+        description = "mhc: the modules' plans, their mixers and the incoming streams fit this graph"
+        frame.guard(self._guard, self._keep_for_call, description)
         self._found.bound = bound
 
     def describe(self, bound: Binding, args: Sequence[Any] = ()) -> decisions.Run:
@@ -129,21 +130,21 @@ class Compilation:
             self._grown = True
 
     def _guard(self, scope: dict[str, Any]) -> bool:
-        """Dynamo would swallow an exception here, Ctrl-C too. Any graph of the frame can raise it in its call."""
+        if self._refused:  # Dynamo tries a new graph's guards before its first call
+            return True
+        paused = modes.pause()
         try:
-            if self._refused:  # Dynamo tries a new graph's guards before its first call
-                return True
-            paused = modes.pause()
-            try:
-                bound: Any = self._match(contexts.current(), scope)
-            finally:
-                modes.resume(paused)
+            self._found.bound = bound = self._match(contexts.current(), scope)
         except Unsearched:
             return False
-        except BaseException as error:
-            bound = error.with_traceback(None) if isinstance(error, MHCError) else error
-        self._found.bound = bound
+        finally:
+            modes.resume(paused)
         return bound is not None
+
+    def _keep_for_call(self, error: BaseException) -> bool:
+        """Any graph of the frame can raise it."""
+        self._found.bound = error.with_traceback(None) if isinstance(error, MHCError) else error
+        return True
 
     def _match(self, context: Context, scope: dict[str, Any]) -> Binding | None:
         """None if this call needs another graph."""

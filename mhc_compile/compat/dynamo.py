@@ -2,8 +2,10 @@
 
 import functools
 import inspect
+import operator
 import re
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Generator, Sequence
 from contextlib import AbstractContextManager
 from types import CodeType
 from typing import Any, NoReturn
@@ -19,6 +21,8 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from mhc_compile.errors import MHCError
 
 __all__ = ["comptime"]
+
+Check = Callable[[dict[str, Any]], bool]
 
 set_grad_enabled = torch._C._set_grad_enabled
 HAS_MIXERS = "mhc_has_mixers"  # an attribute of an output graph that has traced a wrapper
@@ -125,11 +129,14 @@ class Frame:
         function = functools.cache(lambda: eval(f"lambda L: [{', '.join(sources)}]", scope))  # as in Dynamo's guards
         return lambda scope: function()(scope)
 
-    def guard(self, check: Callable[[dict[str, Any]], bool], description: str) -> None:
-        """Reuse the graph only where ``check`` accepts the frame's locals. It runs after the other guards."""
+    def guard(self, check: Check, on_error: Callable[[BaseException], bool], description: str) -> None:
+        """Reuse the graph only where ``check`` accepts the frame's locals. It runs after the other guards.
+
+        Dynamo would swallow its exceptions, Ctrl-C too, so ``on_error`` gets them and gives the answer.
+        """
 
         def install(builder: Any, guard: Any) -> None:
-            builder.guard_manager.root.add_epilogue_lambda_guard(check, [description], None)
+            builder.guard_manager.root.add_epilogue_lambda_guard(_Guard(check, on_error), [description], None)
 
         guards.install_guard(GlobalStateSource().make_guard(install))
 
@@ -137,6 +144,28 @@ class Frame:
         """Trace the frame again, because the modules have changed. No other restart passes through a backend."""
         self._tx.speculation_log.clear()
         raise TensorifyScalarRestartAnalysis(restart_reason="mHC changed the modules")
+
+
+class _Guard(threading.local):
+    """Python raises a pending Ctrl-C as it enters a function, before any ``try``. A generator resumes inside one."""
+
+    __call__ = property(operator.attrgetter("checks.send"))
+
+    def __init__(self, check: Check, on_error: Callable[[BaseException], bool]) -> None:
+        self.checks = _checks(check, on_error)
+        next(self.checks)
+
+
+def _checks(check: Check, on_error: Callable[[BaseException], bool]) -> Generator[bool, dict[str, Any], None]:
+    answer = False
+    while True:
+        try:
+            while True:
+                answer = check((yield answer))
+        except GeneratorExit:
+            return
+        except BaseException as error:
+            answer = on_error(error)
 
 
 def mark_module_call(context: Any) -> None:

@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NoReturn
 
@@ -12,7 +13,7 @@ from mhc_compile.errors import MHCError
 from mhc_compile.model import branches, mixers
 from mhc_compile.model.methods import adds
 from mhc_compile.model.plan import COVERED, plan_of
-from mhc_compile.model.wrappers import REPLACED, is_wrapper, wrapped_of
+from mhc_compile.model.wrappers import REPLACED, bypassed, is_wrapper, wrapped_of
 from mhc_compile.passes import nodes
 from mhc_compile.passes.detect import Detection
 from mhc_compile.runtime import contexts
@@ -56,9 +57,7 @@ def require_owner(branch: Call) -> None:
         scope = frame.f_locals if code.co_flags & inspect.CO_OPTIMIZED else {}
         for name, owner in list(scope.items()):
             plan = plan_of(owner) if issubclass(type(owner), nn.Module) and owner not in wrapped else None
-            if plan is None or Match().is_off(owner):
-                continue
-            if not any(inner is branch.module for item in branches.of(owner, plan) for inner in item.modules()):
+            if plan is None or not _has_site_around(owner, branch):
                 continue
             forward, is_self = vars(owner).get("forward"), code.co_varnames[:1] == (name,)
             runs_forward = code is getattr(getattr(forward, "func", forward), "__code__", None)
@@ -67,6 +66,15 @@ def require_owner(branch: Call) -> None:
             if is_self and code.co_name in ("forward", *plan.methods):
                 refuse_bypass(owner, code.co_name)
         frame = frame.f_back
+    if not in_wrapper and threading.current_thread() is not threading.main_thread():  # its caller shows on no stack
+        for owner in (owner for owner in bypassed() if _has_site_around(owner, branch)):
+            raise MHCError(REPLACED.format(type(owner).__name__))
+
+
+def _has_site_around(owner: nn.Module, branch: Call) -> bool:
+    if (plan := plan_of(owner)) is None or Match().is_off(owner):
+        return False
+    return any(inner is branch.module for item in branches.of(owner, plan) for inner in item.modules())
 
 
 def require_no_add(module: nn.Module, frame: Any) -> None:

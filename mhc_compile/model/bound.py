@@ -27,6 +27,14 @@ class Bound:
 _new = stable("bound")(Bound)
 
 
+def adopt(module: nn.Module) -> None:
+    """For a shallow copy, whose methods are still those of the original."""
+    attributes = vars(module)
+    for name, value in attributes.items():
+        if type(value) is Bound:
+            attributes[name] = Bound(value.function, module, *value.args)
+
+
 def remove(module: nn.Module, function: StableFunction) -> None:
     attributes = vars(module)
     for name in [name for name, value in attributes.items() if type(value) is Bound and value.function is function]:

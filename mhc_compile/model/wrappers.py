@@ -10,13 +10,13 @@ import inspect
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, replace
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 from torch import nn
 
 from mhc_compile.compat import modules
 from mhc_compile.errors import MHCError
-from mhc_compile.model import branches, methods, scope
+from mhc_compile.model import bound, branches, methods, scope
 from mhc_compile.model.plan import ASKED, HANDLE, OUTSIDE, WRAPPED, Plan, plan_of
 from mhc_compile.options import Options
 from mhc_compile.pickling import stable
@@ -59,6 +59,7 @@ class Handle:
     """
 
     ran_at = -1  # when the module last ran as a branch outside any recorded call, as in another thread
+    every: ClassVar[weakref.WeakValueDictionary[int, "Handle"]] = weakref.WeakValueDictionary()
 
     def __init__(self, module: nn.Module) -> None:
         from mhc_compile import backend  # the first wrapper brings in all that runs a model, and adapts Dynamo
@@ -69,6 +70,8 @@ class Handle:
         self._revived: nn.Module | None = None
         self.running: dict[int, Any] = {}  # by thread: the context of a call that did not pass through the wrapper
         self.surveys: dict[Any, Any] = {}  # by form of arguments: how its chains of format 1 open
+        self.calls: list[None] = []  # an item for each call that is inside a wrapper around sites, in any thread
+        Handle.every[id(self)] = self
 
     def revived(self) -> nn.Module:
         if self._revived is None:
@@ -136,6 +139,13 @@ def is_wrapper(method: object) -> bool:
 
 def has_lost_wrapper(module: nn.Module | None) -> bool:
     return "forward" in wrapped_of(module).methods and not is_wrapper(vars(module).get("forward"))
+
+
+def bypassed() -> list[nn.Module]:
+    """The modules that have lost their wrapper, unless what has replaced it is calling it now."""
+    handles = [reference() for reference in Handle.every.valuerefs()]
+    idle = [handle.module() for handle in handles if handle is not None and not handle.calls]
+    return [module for module in idle if module is not None and has_lost_wrapper(module)]
 
 
 def is_added_outside(module: nn.Module) -> bool:
@@ -274,6 +284,7 @@ def _put_back(module: nn.Module) -> None:
     if (names := vars(module).pop(_TAKEN_OFF, None)) is not None:
         _add_handle(module)
         rewrap(module, names)
+    bound.adopt(module)
 
 
 @stable("module")

@@ -138,7 +138,7 @@ class Match:
             else:
                 fits = iter([Fit(plan.numbers.get(OUTSIDE, []), seen.calls_to_last_layer(reading), True)])
             for fit in (fit for fit in fits if fit.numbers):
-                order = Order(seen, owner, plan.slots, root, state, self.plan)
+                order = Order(seen, reading, owner, plan.slots, root, state, self.plan)
                 choice = order.choose(fit, seen.history.arriving(reading))
                 ran = state.ran(seen.call)
                 number = choice[0] if choice else next((item for item in fit.numbers if not ran >> item & 1), None)

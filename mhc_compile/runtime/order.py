@@ -8,6 +8,8 @@ from torch import nn
 from mhc_compile.model import scope
 from mhc_compile.model.plan import Plan, Slot
 from mhc_compile.passes import nodes
+from mhc_compile.passes.facts import LAYER
+from mhc_compile.passes.readings import Reading
 from mhc_compile.runtime.adds import AddInCall, Fit
 from mhc_compile.runtime.calls import Call, ForwardPass, Opening
 from mhc_compile.runtime.states import SLICED, ChainPosition
@@ -23,10 +25,22 @@ def is_whole(root: Call, plan: Plan | None) -> bool:
     return root.is_pass or (plan is not None and root.method in plan.methods)
 
 
+def _starts_at_layers(reading: Reading) -> bool:
+    """Whether the skip was made from layers and weights, and from no tensor that could have lost its streams."""
+    pending = [reading.root]
+    for node in pending:
+        if node.op == "placeholder" and not node.meta.get("static"):
+            return False
+        if not (node.meta.get("layer") or LAYER.fullmatch(nodes.name(node))):
+            pending += [item for item in node.all_input_nodes if nodes.is_float(item) and item not in pending]
+    return True
+
+
 class Order(NamedTuple):
     """One add of one owner, in its forward pass."""
 
     seen: AddInCall
+    reading: Reading
     owner: nn.Module
     slots: Sequence[Slot]
     root: Call
@@ -83,11 +97,8 @@ class Order(NamedTuple):
     def _may_open_late(self, slot: Slot) -> bool:
         """Whichever of a chain's sites runs first opens it, as under LayerDrop, with the chain's only opening mixer."""
         is_first = self.seen.history.lost() in (None, SLICED)  # or an earlier one has run in another thread
-        return (
-            is_first
-            and is_whole(self.root, self.plan_of(self.root.module))
-            and self._holds_opener(self.root.module, slot)
-        )
+        holds_start = is_whole(self.root, self.plan_of(self.root.module)) or _starts_at_layers(self.reading)
+        return is_first and holds_start and self._holds_opener(self.root.module, slot)
 
     def _may_open_again(self, number: int, fit: Fit, opening: Opening) -> bool:
         """A new call of what holds a chain's start, as of a Siamese encoder, runs the chain again."""

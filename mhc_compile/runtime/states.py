@@ -113,16 +113,11 @@ def _geometry(tensor: Tensor) -> Geometry:
     return tuple(local.shape), local.stride(), int(local.storage_offset()), local.dtype
 
 
-def _forget(key: int | None, anchor: weakref.ref[Tensor]) -> None:
-    if (entry := filed.get(key)) is not None and entry.anchor is anchor:
-        filed.pop(key, None)
-
-
 def send(tensor: Tensor, state: StreamState) -> None:
     key, base = tensors.storage_id(tensor), tensors.base(tensor)
     if key is not None and tensors.is_concrete(tensors.local(tensor)):
         anchor = base if base.grad_fn is not None or tensor.grad_fn is None else tensor
-        reference = weakref.ref(anchor, functools.partial(_forget, key))
+        reference = weakref.ref(anchor, functools.partial(filed.pop, key))  # Python code would swallow a Ctrl-C
         filed[key] = _Filed(state, _geometry(tensor), tensors.version(tensor), reference)
 
 

@@ -163,7 +163,7 @@ def freeze(items: Any, found: list[Tensor]) -> tuple[Any, ...]:
             frozen.append(INPUT)
         elif isinstance(item, np.floating | np.integer):
             frozen.append(item.item())
-        elif kind is list:
+        elif isinstance(item, list):  # FX has a subclass
             frozen.append(_List(freeze(item, found)))
         elif kind is slice:
             frozen.append(_Slice(freeze((item.start, item.stop, item.step), found)))

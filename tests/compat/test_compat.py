@@ -1,7 +1,9 @@
 """Each private torch API does what the package relies on."""
 
+import _thread
 import functools
 import gc
+import operator
 import sys
 import types
 import weakref
@@ -48,7 +50,7 @@ def test_a_guard_decides_reuse_and_a_restart_traces_again():
         compiles.append(module)
         if len(compiles) == 1:
             dynamo.Frame().restart()
-        dynamo.Frame().guard(lambda scope, was=accept[0]: "x" in scope and accept[0] == was, "test")
+        dynamo.Frame().guard(lambda scope, was=accept[0]: "x" in scope and accept[0] == was, bool, "test")
         return module
 
     run = torch.compile(lambda x: x + 1, backend=backend)
@@ -57,6 +59,14 @@ def test_a_guard_decides_reuse_and_a_restart_traces_again():
     accept[0] = False
     run(torch.ones(1))
     assert len(compiles) == 3
+
+
+def test_a_guard_hands_on_a_ctrl_c_that_came_before_it_was_entered():
+    errors = []
+    guard = dynamo._Guard(lambda scope: False, lambda error: errors.append(error) is None)
+    calls = [_thread.interrupt_main, functools.partial(guard, {}), functools.partial(guard, {})]
+    assert list(map(operator.methodcaller("__call__"), calls)) == [None, True, False]  # no Python code runs in between
+    assert list(map(type, errors)) == [KeyboardInterrupt]
 
 
 def test_a_capture_can_pass_the_recompile_limit():

@@ -58,6 +58,10 @@ FAULTS = {
     "threaded_branch_of_a_copy": 11568,
     "replaced_forward_whose_first_branch_is_scripted": 14612,
     "break_between_a_post_norm_branch_and_its_add": 18803,
+    "replaced_forward_whose_branches_run_in_threads": 19882,
+    "concatenation_in_a_graph_that_runs_op_by_op": 12078,
+    "shallow_copy_of_a_model_with_adapters": 16691,
+    "another_method_whose_first_block_is_dropped": 9763,
     "kept_product_in_a_plain_checkpoint_inside_a_selective_one": 20897,
 }
 SEEDS = {f"{name}-{seed}": seed for seed, name in enumerate(NAMES)} | FAULTS

@@ -149,6 +149,51 @@ def test_a_forward_replaced_on_the_instance_is_refused():
         net(X)
 
 
+class InThread(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(self.inner, x).result()
+
+
+def test_a_replaced_forward_whose_branches_run_in_threads_must_call_the_old_one():
+    net = mixed(Flat())
+    expected, old = net(X), net.forward
+    net.blocks = nn.ModuleList(map(InThread, net.blocks))
+    net.forward = lambda x: old(x)
+    assert_same(net(X), expected)
+    net = mixed(Flat())
+    net.blocks = nn.ModuleList(map(InThread, net.blocks))
+    net.forward = types.MethodType(Flat.forward, net)
+    with pytest.raises(MHCError, match="replaced on the instance"):
+        net(X)
+
+
+def test_another_method_may_drop_the_first_block_only_if_it_makes_the_trunk():
+    class Staged(Net):
+        dropped = 0
+
+        def run_blocks(self, h):
+            for block in self.blocks[self.dropped :]:
+                h = block(h)
+            return h
+
+        def encode(self, x):
+            return self.run_blocks(self.embed(x))
+
+        def forward(self, x):
+            return self.head(self.encode(x))
+
+    net = mixed(Staged())
+    net.dropped = 1
+    assert_same(net.head(net.encode(X)), net(X))
+    with pytest.raises(MHCError, match="no streams reach it"):
+        net.run_blocks(net.embed(X))
+
+
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
 def test_branches_wrapped_after_a_call(mode):
     net = mixed().eval()
