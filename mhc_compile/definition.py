@@ -41,10 +41,15 @@ class Rule(NamedTuple):
     read_dtype: str = ""  # and the name of its result's dtype
     rectifies: bool = False  # each write starts with a ReLU of the streams, and has no blend
     compact: bool = False  # float32 streams are kept for the backward in bfloat16
+    copies: bool = False  # a write's streams are n views of one tensor, so only the sum of their gradients counts
 
     @property
     def unfolded(self) -> "Rule":
         return Rule(self.streams, self.mixing, self.iterations, self.single_pass, self.static, self.key)
+
+    def stream_dtype(self, base: torch.dtype) -> torch.dtype:
+        """That of the streams, given that of what the backward keeps of them."""
+        return torch.float32 if self.compact else base
 
     def read_as(self, streams: torch.dtype) -> torch.dtype:
         """The dtype of the read and its gradient."""

@@ -132,7 +132,8 @@ def _empty_backward(
 ) -> list[Tensor]:
     parsed = Rule.parse(rule)
     mixer, (_, base, *listed) = saved[: 3 + parsed.affine], saved[3 + parsed.affine :]
-    d_streams = base.new_empty(base.shape, dtype=torch.float32 if parsed.compact else None)
+    shape = (*base.shape[:-2], 1, base.shape[-1]) if parsed.copies else base.shape
+    d_streams = base.new_empty(shape, dtype=parsed.stream_dtype(base.dtype))
     return [d_streams, *(item.new_empty(item.shape) for item in (*mixer, *(each_write(listed) or [()])[-1]))]
 
 
@@ -145,7 +146,7 @@ def _backward(
     base, listed = saved[size + 1], saved[size + 2 :]
     if not base.numel():
         return [gradient.zero_() for gradient in _empty_backward(saved, d_written, d_read, d_gates, rule, path)]
-    packed, blends = _packed_writes(torch.float32 if parsed.compact else base.dtype, listed)
+    packed, blends = _packed_writes(parsed.stream_dtype(base.dtype), listed)
     weight, bias, scale, *affine, statistics = map(_contiguous, saved[: size + 1])
     d_streams, d_branch, d_gate, *found = kernels.load(path).backward(
         _packed_streams(base),
@@ -207,9 +208,7 @@ class _Step(torch.autograd.Function):
             base = base.reshape(*tokens, *base.shape[-2:])  # the trunk was reshaped inside the block
             listed = [item.reshape(*tokens, item.shape[-1]) if item.ndim else item for item in listed]
         if seeds[1] is None:
-            seeds[1] = torch.zeros_like(
-                base[..., 0, :], dtype=rule.read_as(statistics.dtype if rule.compact else base.dtype)
-            )
+            seeds[1] = torch.zeros_like(base[..., 0, :], dtype=rule.read_as(rule.stream_dtype(base.dtype)))
         # A vectorised Jacobian sends batches of gradients, which have no memory that a kernel could read.
         batched = ctx.kernels is DIRECT and not all(seed is None or tensors.has_memory(seed) for seed in seeds)
         if batched or torch.is_grad_enabled():
@@ -220,7 +219,7 @@ class _Step(torch.autograd.Function):
             d_streams, *rest = ctx.kernels.backward([*mixer, statistics, base, *listed], *seeds, ctx.rule, ctx.path)
         if given[4:] and (d_kept := given[4]) is not None:  # only a second derivative has one
             d_streams = d_streams + torch.func.vjp(definition.compact, d_streams)[1](d_kept)[0]
-        return None, d_streams, *rest
+        return None, d_streams.expand_as(base) if rule.copies else d_streams, *rest
 
 
 def _autograd(

@@ -25,6 +25,16 @@ def fuse(graph: fx.Graph) -> None:
         read.append(write)
 
 
+def fold_copies(graph: fx.Graph) -> None:
+    """The write that opens a chain needs no gradient for each stream."""
+    for step in graph.find_nodes(op="call_function", target=ops.write_read):
+        streams = step.args[0]
+        source = streams.args[0] if (streams.op, streams.target) == ("call_method", "expand") else streams
+        are_copies = source is not streams and source.target == "unsqueeze" and source.args[1:] == (-2,)
+        if are_copies and len(streams.users) == 1 and not step.args[BLEND:] and kernels.folds_copies(step.args[PATH]):
+            set_rule(step, copies=True)
+
+
 def fold_relus(graph: fx.Graph) -> None:
     """A ReLU on the trunk, as in a ResNet, goes into the next write. Its streams can then be recomputed."""
     if any(dynamo.sets_grad(node) is not None for node in graph.nodes):

@@ -6,7 +6,7 @@ from torch import fx
 
 from mhc_compile.passes.check_kernels import check_kernels
 from mhc_compile.passes.detect import Detection
-from mhc_compile.passes.fuse import fold_relus, fuse
+from mhc_compile.passes.fuse import fold_copies, fold_relus, fuse
 from mhc_compile.passes.layout import Layout
 from mhc_compile.passes.lower import lower
 from mhc_compile.passes.norms import fold_norms
@@ -26,6 +26,7 @@ def run(
     observe("rewrite", graph)
     fuse(graph)
     fold_norms(graph)
+    fold_copies(graph)
     fold_relus(graph)
     observe("fuse", graph)
     blocks = schedule_recompute(graph) if with_backward else []

@@ -15,7 +15,7 @@ from mhc_compile.passes import nodes, regions, trunk
 from mhc_compile.passes.detect import Detection
 from mhc_compile.passes.layout import Connection, Layout
 from mhc_compile.passes.recompute import STEP, Scheduled
-from mhc_compile.passes.streams import Operand, SiteBuilder, Streams
+from mhc_compile.passes.streams import Operand, SiteBuilder, Streams, opening_operands
 from mhc_compile.passes.sums import Split
 from mhc_compile.passes.trunk import Kind, Step
 
@@ -23,6 +23,11 @@ from mhc_compile.passes.trunk import Kind, Step
 def rewrite(found: Detection, layout: Layout, names: Sequence[str]) -> fx.Graph:
     """A new flat graph with the layout's connections. ``names`` has an identifier for each mixer."""
     return Rewriter(found, layout, names).build()
+
+
+def _path(connection: Connection) -> str:
+    example = nodes.example(connection.add)
+    return kernels.choose(connection.tuning.kernels, example.device, connection.stream_dtype(example), connection.rule)
 
 
 class Rewriter(SiteBuilder):
@@ -127,12 +132,20 @@ class Rewriter(SiteBuilder):
             self.streams[node] = self.advance(self.streams[step.source], step)
             self._switch_gradients(step, False)
 
-    def read(self, values: Operand, mixer: int, connection: Connection) -> tuple[Operand, Operand]:
+    def open(self, start: Operand, connection: Connection) -> Operand:
+        assert connection.opening is not None
+        mixer, example = self.mixers[connection.opening], nodes.example(connection.add)
+        values, parts = opening_operands(start, mixer, connection, _path(connection), example)
+        return self.read(values, connection.opening, connection, parts)[1]
+
+    def read(
+        self, values: Operand, mixer: int, connection: Connection, parts: Sequence[Operand] = ()
+    ) -> tuple[Operand, Operand]:
+        """The read and the gates. ``parts`` stand in for the mixer's parameters."""
         example = nodes.example(connection.add)
         tokens = list(example.shape)
         width = int(tokens.pop(connection.axis))  # a mixer has one width, so the graph must too
-        rule, parts = connection.rule, self.mixers[mixer]
-        path = kernels.choose(connection.tuning.kernels, example.device, connection.stream_dtype(example), rule)
+        rule, parts, path = connection.rule, parts or self.mixers[mixer], _path(connection)
         arguments = (
             values,
             *(definition.static_mixer(parts[0], rule, width) if rule.static else parts),

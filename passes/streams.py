@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
+from mhc_compile import kernels
 from mhc_compile.compat import tensors
 from mhc_compile.passes import nodes, trunk
 from mhc_compile.passes.layout import Connection
@@ -67,6 +68,21 @@ def channels_last(value: Operand, axis: int) -> Operand:
 def copies(value: Operand, rank: int, count: int) -> Operand:
     """``count`` equal streams that share the memory of a contiguous channels-last tensor."""
     return value.unsqueeze(-2).expand(*[-1] * (rank - 1), count, -1)
+
+
+def opening_operands(
+    start: Operand, mixer: Sequence[Operand], connection: Connection, path: str, example: Tensor
+) -> tuple[Operand, Sequence[Operand]]:
+    """Streams and a mixer whose read gives the gates for copies of ``start``.
+
+    The copies' projection is that of one, with the weight summed over streams. A kernel takes that one in n slices.
+    """
+    count = connection.rule.streams
+    divides = not (example.shape[connection.axis] % count or connection.rule.static or tensors.placement(example))
+    if not (divides and kernels.folds_copies(path)):
+        return copies(start, example.ndim, count), mixer
+    weight = mixer[0].unflatten(1, (count, -1)).sum(1, dtype=torch.float32)
+    return start.unflatten(-1, (count, -1)), [weight, *mixer[1:]]
 
 
 def like(value: Operand, dtype: torch.dtype, axis: int, example: Tensor) -> Operand:
@@ -214,8 +230,8 @@ class SiteBuilder(StreamBuilder):
         """Whether the node's tensor changes in place while the backward may need it."""
 
     @abc.abstractmethod
-    def read(self, values: Operand, mixer: int, connection: Connection) -> tuple[Operand, Operand]:
-        """The read and the gates."""
+    def open(self, start: Operand, connection: Connection) -> Operand:
+        """The gates of a chain's first write."""
 
     @abc.abstractmethod
     def write_read(self, current: Streams, branch: Operand, connection: Connection) -> tuple[Operand, Operand, Operand]:
@@ -227,11 +243,11 @@ class SiteBuilder(StreamBuilder):
         if arrived is None:
             assert connection.opening is not None
             start, early = self.opening(skip.value, self.product(skip), axis, connection, example), connection.early
-            widen = functools.partial(
-                copies, start, example.ndim, connection.rule.streams
-            )  # twice: gradients add at 1C
-            gates = early.gates(self, connection) if early else self.read(widen(), connection.opening, connection)[1]
-            current = Streams(widen(), gates, connection.rule.streams, axis, dtype, example.device)
+            gates, count = (
+                early.gates(self, connection) if early else self.open(start, connection),
+                connection.rule.streams,
+            )
+            current = Streams(copies(start, example.ndim, count), gates, count, axis, dtype, example.device)
         else:
             current = arrived.cast(dtype, example.device)
             if skip.factors:

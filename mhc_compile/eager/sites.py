@@ -19,7 +19,7 @@ from mhc_compile.model import mixers, scope
 from mhc_compile.model.plan import plan_of
 from mhc_compile.passes import cost
 from mhc_compile.passes.layout import Connection
-from mhc_compile.passes.streams import SiteBuilder, Streams
+from mhc_compile.passes.streams import SiteBuilder, Streams, opening_operands
 from mhc_compile.runtime.contexts import Context
 from mhc_compile.runtime.matching import Mixer, Site, mixer_path
 from mhc_compile.runtime.states import Rectifying, StreamState
@@ -73,6 +73,7 @@ def write_read(
     if replay and (in_checkpoint or rectifies != (type(replay) is Rectifying) or _is_full(replay, site, streams.dtype)):
         replay = ()
     rule = rule._replace(rectifies=True) if rectifies else rule
+    rule = rule._replace(copies=True) if site.opener is not None and kernels.folds_copies(path) else rule
     is_fused = path not in eager_ops.ATEN
     may_keep = in_checkpoint and is_fused and not (context.tape.selective or checkpointing.is_selective())
     is_last = may_keep and _ends_turn(site)
@@ -139,15 +140,15 @@ class _SiteBuilder(TapeBuilder, SiteBuilder):
     def is_overwritten(self, node: fx.Node, connection: Connection) -> bool:
         return self.overwritten is not None and self.value(node) is self.overwritten
 
-    def read(self, values: Tensor, mixer: int, connection: Connection) -> tuple[Tensor, Tensor]:
-        site, weights = self.site, self.mixers[mixer]
+    def open(self, start: Tensor, connection: Connection) -> Tensor:
+        site, own = self.site, self.mixers[1]
+        path = kernel_path(site, self.context, tensors.local(start), *own)
+        values, weights = opening_operands(start, own, connection, path, self.example)
         (values,) = shards.shard_like(self.example, connection.axis, values)
-        read, gates, statistics = eager_ops.read(
-            values, weights, site.rule, kernel_path(site, self.context, values, *weights)
-        )
+        _, gates, statistics = eager_ops.read(values, weights, site.rule, path)
         if (observer := self.context.tape.observer) is not None:
-            observer.opened(site, weights, gates, statistics)
-        return self._whole(read), self._whole(gates)
+            observer.opened(site, own, gates, statistics)
+        return self._whole(gates)
 
     def write_read(self, current: Streams, branch: Tensor, connection: Connection) -> tuple[Tensor, Tensor, Tensor]:
         values, gates, branch = shards.shard_like(self.example, connection.axis, current.values, current.gates, branch)

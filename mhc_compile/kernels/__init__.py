@@ -61,6 +61,11 @@ def folds_relu(path: str) -> bool:
     return path == "cpp"
 
 
+def folds_copies(path: str) -> bool:
+    """Whether a path gains from knowing that a chain opens on n copies. On a GPU each form costs seconds to compile."""
+    return path == "cpp"
+
+
 def compacts(path: str, rule: Rule, dtype: torch.dtype, branch_dtype: torch.dtype) -> bool:
     """Whether the backward should keep its streams in bfloat16. They enter products that autocast would round to it."""
     under_autocast = (dtype, branch_dtype) == (torch.float32, torch.bfloat16)

@@ -83,7 +83,7 @@ class Checked:
 def _variant(
     rule: Rule, streams: Tensor, mixer: Sequence[Tensor], branch: Tensor | None, blends: tuple[bool, ...], is_last: bool
 ) -> Variant:
-    dtype, branch_dtype = torch.float32 if rule.compact else streams.dtype, None if branch is None else branch.dtype
+    dtype, branch_dtype = rule.stream_dtype(streams.dtype), None if branch is None else branch.dtype
     dtypes, tf32 = tuple([item.dtype for item in mixer]), uses_tf32(dtype, branch_dtype)
     return Variant(rule, streams.shape[-1], streams.device, dtype, dtypes, branch_dtype, blends, is_last, tf32)
 

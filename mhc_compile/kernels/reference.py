@@ -6,7 +6,8 @@ every tensor is contiguous, except that the streams may have stride 0 along thei
 opens on n copies of one tensor. A branch output has the streams' dtype, or is 16 bits wide beside
 float32 streams. A blend's factor has the coefficient dtype and its shift the streams'. A mixer has any floating dtype.
 So have the gain and offset of a norm, which are ``affine``. Results are new contiguous tensors, never views.
-``mhc_compile.kernels`` says which paths take a rule with a norm, a ReLU or compact streams.
+``mhc_compile.kernels`` says which paths take a rule with a norm, a ReLU, copies or compact streams. With copies,
+the streams' gradient is its mean over the streams, with size 1 on that axis.
 """
 
 import functools

@@ -110,7 +110,10 @@ def backward(
     shape, mixer = base.shape, (weight, bias, scale, *affine)
     form = _form(rule, shape, base.dtype, (branches[-1] if branches else base).dtype, *map(_dtype, mixer))
     mixer = tuple(map(Tensor.float, mixer)) if form.casts_mixer else mixer
-    d_streams, d_mixer = empty_streams(base), (*starmap(empty_on_cpu, form.d_mixer),)
+    d_streams, d_mixer = (
+        empty_streams(base[..., :1, :] if rule.copies else base),
+        (*starmap(empty_on_cpu, form.d_mixer),),
+    )
     d_write = (*starmap(empty_on_cpu, form.d_write),) if branches else ()
     d_blend = tuple(map(torch.empty_like, blends[-1] or ())) if blends else ()
     writes = [0] * (4 * len(branches))
@@ -118,7 +121,7 @@ def backward(
     for index, blend in enumerate(blends):
         writes[4 * index + 2 : 4 * index + 4] = _NO_PAIR if blend is None else map(_address, blend)
     call = struct.pack(
-        f"{25 + len(writes)}q",
+        f"{26 + len(writes)}q",
         *(base.data_ptr(), shape[-1] if base.stride()[-2] else 0, form.tokens, shape[-1]),
         *map(_address, mixer),
         *form.no_affine,
@@ -131,6 +134,7 @@ def backward(
         *(map(_address, d_blend) if d_blend else _NO_PAIR),
         *map(_address, d_mixer),
         *form.no_affine,
+        rule.copies,
         torch.get_num_threads(),
         len(branches),
         *writes,

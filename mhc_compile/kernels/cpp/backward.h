@@ -40,7 +40,7 @@ struct BackwardCall {
   float *d_gates, *d_factor;
   Stream* d_shift;
   float *d_weight, *d_bias, *d_scale, *d_affine[2];
-  int64_t threads, write_count;
+  int64_t copies, threads, write_count;  // with copies, d_streams holds only the mean over j of d_Xⱼ
 
   const Write& saved(int64_t k) const { return ((const Write*)(this + 1))[k]; }
   bool needs_before() const { return MIXES || RECTIFIES || d_shift; }
@@ -210,7 +210,8 @@ class Backward {
   }
 
   void finish_token(int64_t token, int t, Place place) {
-    if (call.d_written && !call.d_shift) write_backward<true>(token, t, place);
+    if (call.copies) write_backward<false, true>(token, t, place);
+    else if (call.d_written && !call.d_shift) write_backward<true>(token, t, place);
     else write_backward<false>(token, t, place);
   }
 
@@ -362,13 +363,13 @@ class Backward {
 
   // Completes D and takes it back through the write. A lone read has none, so there D is the result.
   // USUAL, for a site that is continued and has no blend, takes those two tests out of the loop.
-  template <bool USUAL>
+  template <bool USUAL, bool COPIES = false>
   NOINLINE void write_backward(int64_t token, int t, Place place) {
     int64_t width = this->width, stride = place.stride, first = place.columns.begin, size = place.columns.size();
     float* d_after = place.after;
     const Stream* d_read = d_read_of(token, t) + first;
     const Stream* d_written = call.d_written ? call.d_written + token * N * width + first : nullptr;
-    Stream* d_streams = call.d_streams + token * N * width + first;
+    Stream* d_streams = call.d_streams + token * (COPIES ? 1 : N) * width + first;
     const Stream* next = call.base.token(token + 1);
     bool uncached = call.base.pass_caches_by(call.d_streams);
     auto complete = [&](int i, int64_t column, auto step) INLINE_LAMBDA {
@@ -392,6 +393,8 @@ class Backward {
       for (int k = 0; k < ENTRIES; k++) scaled[k] = own.factor * res[k];
       res = scaled;
     }
+    float means[N];
+    for (int i = 0; COPIES && i < N; i++) means[i] = own.row_sum(i) / N;
     constexpr bool DOTS_FIT = MIXES && N * N + 3 * N <= REGISTERS;  // beside the rest of the loop
     bool keeps_d = (MIXES && !DOTS_FIT) || (!USUAL && own.shift);
     const float* streams = place.before;
@@ -411,7 +414,7 @@ class Backward {
           d[i][u] = complete(i, column + u * LANES, step);
           d_post[i] += d[i][u] * step.get(branch + column + u * LANES);
           if (keeps_d) store(d_after + i * stride + column + u * LANES, d[i][u]);
-          else if (!MIXES) step.put(d_streams + i * width + column + u * LANES, passed(i, u, d[i][u]));
+          else if (!MIXES && !COPIES) step.put(d_streams + i * width + column + u * LANES, passed(i, u, d[i][u]));
         }
       }
       if constexpr (DOTS_FIT)
@@ -427,7 +430,8 @@ class Backward {
         UNROLL for (int u = 0; u < U; u++) step.put(row + column + u * LANES, j < 0 ? out[u] : passed(j, u, out[u]));
       };
       put_sum(d_branch, gates, 1);
-      if constexpr (MIXES)
+      if constexpr (COPIES) put_sum(d_streams, means, 1);
+      else if constexpr (MIXES)
         UNROLL_STREAMS for (int j = 0; j < N; j++) put_sum(d_streams + j * width, res + j, N, j);
     });
     UNROLL for (int i = 0; i < N; i++) d_gates[i] = d_post[i];
@@ -488,7 +492,7 @@ inline bool backward(const BackwardCall& call) {
   Backward* workers;
   float* weight = shared.allocate<float>(panels * PANEL_SIZE);
   if (!weight || !scratch.allocate(workers, parts, call)) return false;
-  prefer_huge_pages(call.d_streams, call.base.bytes());
+  prefer_huge_pages(call.d_streams, call.base.bytes() / (call.copies ? N : 1));
   prefer_huge_pages(call.d_branch, call.base.tokens * width * sizeof(Branch));
   prefer_huge_pages(call.d_shift, call.base.bytes() / N);
 

@@ -101,11 +101,12 @@ struct TokenWrite {
     if (!all.shift) return;
     shift = all.shift + token * width + column;
     factor = *all.factor;
-    for (int i = 0; i < N; i++) {
-      shares[i] = MIXES ? 0 : 1;
-      if constexpr (MIXES)
-        for (int j = 0; j < N; j++) shares[i] += gates[N + i * N + j];
-    }
+    for (int i = 0; i < N; i++) shares[i] = row_sum(i);
+  }
+  float row_sum(int i) const {
+    float total = MIXES ? 0 : 1;
+    for (int j = 0; MIXES && j < N; j++) total += gates[N + i * N + j];
+    return total;
   }
   Writes writes() const { return {gates + N, gates, &branch, 1, shares, &shift, shift != nullptr, factor}; }
 };

@@ -66,7 +66,7 @@ class Tiled(NamedTuple):
     plan: Callable[..., Launches] = launches.cached
 
     def launches(self, streams: Tensor, branch: Tensor | None, rule: Rule) -> Launches:
-        dtype = torch.float32 if rule.compact else streams.dtype
+        dtype = rule.stream_dtype(streams.dtype)
         tf32 = uses_tf32(dtype, None if branch is None else branch.dtype)
         return self.plan(rule, streams.shape, dtype, streams.device, tf32, self.overrides)
 
