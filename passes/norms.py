@@ -19,12 +19,12 @@ from torch import fx
 from mhc_compile import kernels, ops
 from mhc_compile.compat import dynamo, tensors
 from mhc_compile.passes import nodes, regions, trunk
-from mhc_compile.passes.elements import is_reflected
+from mhc_compile.passes.elements import CASTS, is_reflected
 from mhc_compile.passes.recompute import PATH, STEP, set_rule
 
 Kind = enum.Enum("Kind", "VALUE MEAN SQUARE VARIANCE ROOT INVERSE NORMED")
 
-_CASTS = {"to", "type", "type_as", "float", "half", "bfloat16", "contiguous"}
+_CASTS = {*CASTS, "contiguous"} - {"double"}
 _PRODUCTS = {"linear", "matmul", "addmm", "mm", "bmm"}  # autocast casts their operands
 _EXPONENTS = {"square": 2, "sqrt": 0.5, "rsqrt": -0.5}
 _POWERS = {(Kind.VALUE, 2): Kind.SQUARE, (Kind.VARIANCE, 0.5): Kind.ROOT, (Kind.VARIANCE, -0.5): Kind.INVERSE}

@@ -15,6 +15,7 @@ from torch import Tensor, fx
 
 from mhc_compile import kernels
 from mhc_compile.compat import tensors
+from mhc_compile.definition import coefficient_dtype
 from mhc_compile.passes import nodes, trunk
 from mhc_compile.passes.layout import Connection
 from mhc_compile.passes.sums import Term
@@ -79,9 +80,9 @@ def opening_operands(
     """
     count = connection.rule.streams
     divides = not (example.shape[connection.axis] % count or connection.rule.static or tensors.placement(example))
-    if not (divides and kernels.folds_copies(path)):
+    if not divides or path in kernels.TRITON:  # which would compile for seconds at another width
         return copies(start, example.ndim, count), mixer
-    weight = mixer[0].unflatten(1, (count, -1)).sum(1, dtype=torch.float32)
+    weight = mixer[0].unflatten(1, (count, -1)).sum(1, dtype=coefficient_dtype(connection.stream_dtype(example)))
     return start.unflatten(-1, (count, -1)), [weight, *mixer[1:]]
 
 

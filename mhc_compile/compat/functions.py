@@ -70,11 +70,8 @@ def is_applied(target: object) -> bool:
 
 
 def _is_number(variable: Any, name: str) -> bool:
-    return variable.source is not None and type(inspect.getattr_static(variable.fn_cls, name, None)) in (
-        int,
-        float,
-        bool,
-    )
+    kind = type(inspect.getattr_static(variable.fn_cls, name, None))
+    return variable.source is not None and kind in (int, float, bool)
 
 
 def _get_constant(self: Any, translator: Any, name: str) -> Any:

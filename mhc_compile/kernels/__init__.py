@@ -14,6 +14,7 @@ from mhc_compile.kernels import checked
 PATHS = ("triton", "cpp", "reference")
 FUSED_STREAMS = 4  # the most that Triton's fused kernels hold in registers
 WIDEST_NORM = 4096  # a wider row spills registers
+TRITON = ("auto", "triton")  # as chosen paths
 _DTYPES = {
     "triton": (torch.float32, torch.bfloat16, torch.float16),
     "cpp": (torch.float32, torch.bfloat16),
@@ -54,7 +55,7 @@ def folds_norm(path: str, rule: Rule, width: int) -> bool:
     Triton needs a whole row in one program, and a sweep of its own for the read. Inductor fuses the reference itself.
     """
     fits = rule.streams <= FUSED_STREAMS and width <= WIDEST_NORM and rule.rows > 0 and not rule.single_pass
-    return path == "cpp" or (path in ("auto", "triton") and fits)
+    return path == "cpp" or (path in TRITON and fits)
 
 
 def folds_relu(path: str) -> bool:
@@ -62,14 +63,13 @@ def folds_relu(path: str) -> bool:
 
 
 def folds_copies(path: str) -> bool:
-    """Whether a path gains from knowing that a chain opens on n copies. On a GPU each form costs seconds to compile."""
     return path == "cpp"
 
 
 def compacts(path: str, rule: Rule, dtype: torch.dtype, branch_dtype: torch.dtype) -> bool:
     """Whether the backward should keep its streams in bfloat16. They enter products that autocast would round to it."""
     under_autocast = (dtype, branch_dtype) == (torch.float32, torch.bfloat16)
-    return path in ("auto", "triton") and rule.streams <= FUSED_STREAMS and under_autocast
+    return path in TRITON and rule.streams <= FUSED_STREAMS and under_autocast
 
 
 def describe(requested: str, device: torch.device, dtype: torch.dtype, rule: Rule) -> str:
@@ -101,6 +101,6 @@ def require(requested: str, rule: Rule, device: torch.device, dtype: torch.dtype
 @functools.cache
 def load(path: str) -> Any:
     """Import a path at first use, so that a CPU run never imports Triton."""
-    if path in ("auto", "triton"):
+    if path in TRITON:
         return checked.Checked(falls_back=path == "auto")
     return importlib.import_module(f"{__name__}.{path.partition(' ')[0]}")  # in a graph, a digest may follow the name

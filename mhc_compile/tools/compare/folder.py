@@ -64,7 +64,8 @@ def _read(path: Path) -> Comparison | None:
 def _changes(stored: Comparison, new: Comparison) -> list[str]:
     """More seeds are no change. The fingerprint follows from the settings, so it is named only where they agree."""
     settings = new.settings | {"seeds": new.settings["seeds"][: len(stored.settings["seeds"])]}
-    for old, own in ((stored.settings, settings), (stored.fingerprint, as_json(new.fingerprint))):
+    traits = {key: value for key, value in as_json(new.fingerprint).items() if key in stored.fingerprint}
+    for old, own in ((stored.settings, settings), (stored.fingerprint, traits)):
         if changed := [key for key in old | own if not _alike(old.get(key), own.get(key))]:
             return changed
     return []

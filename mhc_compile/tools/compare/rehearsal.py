@@ -10,11 +10,14 @@ from mhc_compile.tools.compare import batches
 from mhc_compile.tools.compare.learner import Learner
 from mhc_compile.tools.compare.settings import Settings, Variant, blame
 
-SAMPLED = 8  # batches of a loader that stand for all of it
+SAMPLED = 8  # batches of a loader that are tried before anything else
 
 
-def rehearse(settings: Settings) -> dict[str, Any]:
-    """Return a fingerprint of the code and the data, which is taken from what they do."""
+def rehearse(settings: Settings, is_stored: bool) -> dict[str, Any]:
+    """Return a fingerprint of the code and the data, which is taken from what they do.
+
+    That of a stored comparison has all the batches of one run, since it decides whether results are used again.
+    """
     seed, data = settings.seeds[0], settings.training
     batches.check("training", data)
     batches.check("validation", settings.validation)
@@ -29,7 +32,13 @@ def rehearse(settings: Settings) -> dict[str, Any]:
             "build() gives other weights each time under the same seed, so the variants would not start alike. "
             "Draw them from the global generator of torch, NumPy or Python, which compare seeds."
         )
-    return {trait: [own[trait] for own in traits] for trait in traits[0]} | {
+    fingerprint: dict[str, Any] = {trait: [own[trait] for own in traits] for trait in traits[0]}
+    if is_stored and not isinstance(data, Sequence):
+        with blame("The training data failed"):
+            fingerprint["training batches"] = batches.checksum(
+                itertools.islice(batches.endless(data, seed), settings.steps)
+            )
+    return fingerprint | {
         "training data": [size, batches.checksum(data if isinstance(data, Sequence) else first)],
         "schedule": [float(settings.schedule(settings.steps * part // 50, settings.steps)) for part in range(50)],
     }

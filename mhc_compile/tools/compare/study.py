@@ -90,7 +90,7 @@ def compare(
         Progress(*columns, console=console, transient=True, redirect_stdout=False, disable=not progress) as bars,
     ):
         checking = bars.add_task("Trying a step of each variant", total=None)
-        result = Comparison(as_json({**(about or {}), **settings.describe()}), rehearse(settings))
+        result = Comparison(as_json({**(about or {}), **settings.describe()}), rehearse(settings, out is not None))
         bars.remove_task(checking)
         _Study(settings, result, None if out is None else Path(out).expanduser(), bars).complete()
     return result

@@ -88,6 +88,15 @@ def test_an_unfinished_comparison_is_kept_from_any_other(attempt, tmp_path):
         attempt(variants=WIDE)
 
 
+def test_a_late_change_in_a_loader_is_another_comparison(attempt):
+    def data(last):
+        return lambda seed: iter([*BATCHES * 3, last])
+
+    first = attempt(variants=WIDE, steps=13, training=data(BATCHES[0]))[0]
+    assert attempt(variants=WIDE, steps=13, training=data(BATCHES[0]))[1] == []
+    assert curves(attempt(variants=WIDE, steps=13, training=data(BATCHES[1]))[0]) != curves(first)
+
+
 def test_other_results_are_moved_aside(attempt, tmp_path):
     (tmp_path / "results.json").write_text('{"runs": 3}')
     (tmp_path / "notes.txt").touch()
