@@ -50,7 +50,7 @@ def call(handle: Handle, name: str, inner: Function | None, /, *args: Any, **kwa
         caller, wrapped = sys._getframe(1), wrapped_of(module)
         context = contexts.at(caller.f_back if caller.f_code is frames.MODULE_CALL else caller)
         if paused is None and name == "forward" and wrappers.is_added_outside(module):
-            methods.require_no_add(module, caller)
+            methods.require_no_add(module, (args, kwargs), caller)
         if wrapped.is_norm and paused and callback is None and len(args) == 1 and not kwargs and _may_skip_ops(context):
             return _norm(function, args[0], context)
         context = context.enter(module, arguments := Arguments(name, args, kwargs))

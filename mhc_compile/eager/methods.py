@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from torch import fx, nn
 
-from mhc_compile.compat import frames
+from mhc_compile.compat import frames, tensors
 from mhc_compile.errors import MHCError
 from mhc_compile.model import branches, mixers
 from mhc_compile.model.methods import adds
@@ -77,18 +77,29 @@ def _has_site_around(owner: nn.Module, branch: Call) -> bool:
     return any(inner is branch.module for item in branches.of(owner, plan) for inner in item.modules())
 
 
-def require_no_add(module: nn.Module, frame: Any) -> None:
-    """For the branch of a plain function's site: refuse an eager call whose caller may go on to add its result."""
-    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("torch."):
+def require_no_add(module: nn.Module, given: Any, frame: Any) -> None:
+    """For the branch of a plain function's site: refuse an eager call whose result may yet be added to its input."""
+    if Match().is_off(module):
+        return
+    shapes, is_nearest = {item.shape for item in tensors.floats_among(given)}, True
+    while frame is not None:
+        if not frame.f_globals.get("__name__", "").startswith("torch."):
+            if (is_nearest or any(item.shape in shapes for item in contexts.tensors_of(frame))) and _adds_later(frame):
+                break
+            is_nearest = False
         frame = frame.f_back
-    is_script = not frame.f_code.co_flags & inspect.CO_OPTIMIZED  # its later lines are about other things
-    end = max(end for _, end, line in frame.f_code.co_lines() if not is_script or line == frame.f_lineno)
-    if not Match().is_off(module) and adds(frame.f_code, range(frame.f_lasti, end)) and mixers.have_moved(module):
+    if frame is not None and mixers.have_moved(module):
         raise MHCError(
             f"This {type(module).__name__} has trained mixers for an add in a plain function. An eager call cannot see "
             f'that add, so {frame.f_code.co_name} would skip them. Compile it with backend="mhc", or move the add into '
             "a module. To run it as it is, use mhc_compile.disabled."
         )
+
+
+def _adds_later(frame: Any) -> bool:
+    is_script = not frame.f_code.co_flags & inspect.CO_OPTIMIZED  # its later lines are about other things
+    end = max(end for _, end, line in frame.f_code.co_lines() if not is_script or line == frame.f_lineno)
+    return adds(frame.f_code, range(frame.f_lasti, end))
 
 
 def refuse_bypass(module: nn.Module, name: str) -> NoReturn:

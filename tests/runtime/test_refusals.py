@@ -282,6 +282,8 @@ def test_a_plain_function_with_a_site_never_runs_plain_in_silence():
     assert torch.allclose(torch.compile(function, backend="eager")(x), expected)
     with pytest.raises(MHCError, match="add in a plain function"):
         function(x)
+    with pytest.raises(MHCError, match="add in a plain function"):
+        (lambda h, through: h + through(h))(x, lambda h: layer(h))
     with mhc_compile.disabled(layer):
         assert torch.equal(function(x), plain)
     assert torch.allclose(layer(x), plain - x, atol=1e-6)
