@@ -25,7 +25,7 @@ from mhc_compile.tools.measure.step import Step
 from mhc_compile.tools.measure.timing import time_step
 
 SITES = 24
-TRITON_TRAFFIC = 14 + 24  # values per token, site and channel, forward and backward; replays earn no credit
+TRITON_TRAFFIC = 14 + 22  # values per token, site and channel, forward and backward; replays earn no credit
 
 
 def _against(workload: Workload, *peers: str) -> dict[str, Build]:

@@ -1,4 +1,4 @@
-"""Moving a conv net's channels last and back, on the CPU. ``movedim(...).contiguous()`` takes three times as long."""
+"""Moving a conv net's channels last and back, on the CPU. ``movedim(...).contiguous()`` is not vectorised."""
 
 import math
 from typing import Any
