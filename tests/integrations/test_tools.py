@@ -158,7 +158,7 @@ def test_the_flop_counter(net, way):
             output = model(inputs())
         counts.append(counter.get_total_flops())
     assert_same(output, by_hand(net, inputs()))
-    assert counts[1] - counts[0] >= 5 * 14 * 2 * 24 * 64  # the five projections
+    assert counts[1] - counts[0] >= 14 * 2 * 24 * (4 * 64 + 16)  # four projections, and the opening's on one copy
     assert_by_hand(net, run)
 
 
