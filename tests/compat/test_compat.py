@@ -4,6 +4,7 @@ import _thread
 import functools
 import gc
 import operator
+import signal
 import sys
 import types
 import weakref
@@ -61,7 +62,9 @@ def test_a_guard_decides_reuse_and_a_restart_traces_again():
     assert len(compiles) == 3
 
 
-def test_a_guard_hands_on_a_ctrl_c_that_came_before_it_was_entered():
+def test_a_guard_hands_on_a_ctrl_c_that_came_before_it_was_entered(request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     errors = []
     guard = dynamo._Guard(lambda scope: False, lambda error: errors.append(error) is None)
     calls = [_thread.interrupt_main, functools.partial(guard, {}), functools.partial(guard, {})]
