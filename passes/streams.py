@@ -244,10 +244,8 @@ class SiteBuilder(StreamBuilder):
         if arrived is None:
             assert connection.opening is not None
             start, early = self.opening(skip.value, self.product(skip), axis, connection, example), connection.early
-            gates, count = (
-                early.gates(self, connection) if early else self.open(start, connection),
-                connection.rule.streams,
-            )
+            gates = early.gates(self, connection) if early else self.open(start, connection)
+            count = connection.rule.streams
             current = Streams(copies(start, example.ndim, count), gates, count, axis, dtype, example.device)
         else:
             current = arrived.cast(dtype, example.device)

@@ -110,10 +110,8 @@ def backward(
     shape, mixer = base.shape, (weight, bias, scale, *affine)
     form = _form(rule, shape, base.dtype, (branches[-1] if branches else base).dtype, *map(_dtype, mixer))
     mixer = tuple(map(Tensor.float, mixer)) if form.casts_mixer else mixer
-    d_streams, d_mixer = (
-        empty_streams(base[..., :1, :] if rule.copies else base),
-        (*starmap(empty_on_cpu, form.d_mixer),),
-    )
+    d_streams = empty_streams(base[..., :1, :] if rule.copies else base)
+    d_mixer = (*starmap(empty_on_cpu, form.d_mixer),)
     d_write = (*starmap(empty_on_cpu, form.d_write),) if branches else ()
     d_blend = tuple(map(torch.empty_like, blends[-1] or ())) if blends else ()
     writes = [0] * (4 * len(branches))
